@@ -1,0 +1,3 @@
+from kernelkiln.cli._main import main
+
+main()

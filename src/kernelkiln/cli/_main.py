@@ -1,0 +1,30 @@
+"""The `kernelkiln` command: finds the subcommand and turns errors into messages."""
+
+import importlib
+import pkgutil
+import sys
+
+import typer
+
+from kernelkiln import cli
+from kernelkiln._errors import KilnError
+
+
+def _root() -> None:
+    """Build Triton kernels into a wheel that starts at once and needs no compiler."""
+
+
+def main() -> None:
+    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+    app.callback()(_root)
+    # A module with commands has `register(app)`. It imports what it needs inside those commands,
+    # so that start-up stays quick and `trace` works where Triton is not installed.
+    for found in pkgutil.iter_modules(cli.__path__):
+        module = importlib.import_module(f"{cli.__name__}.{found.name}")
+        if hasattr(module, "register"):
+            module.register(app)
+    try:
+        app(prog_name="kernelkiln")
+    except (KilnError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        raise SystemExit(1) from None

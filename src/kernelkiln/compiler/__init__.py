@@ -1,0 +1,1 @@
+"""Source loading, hints, device libraries, worker processes and the cache. Private."""

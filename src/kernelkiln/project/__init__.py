@@ -1,0 +1,1 @@
+"""pyproject.toml -> kernels, variants and expressions. Private."""
