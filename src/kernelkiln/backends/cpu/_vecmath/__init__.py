@@ -1,0 +1,45 @@
+"""Inline vector math for the CPU, as LLVM text that calls no library. See docs/math.md."""
+
+import functools
+
+from kernelkiln.backends.cpu._vecmath._catalogue import FORMULAS, MACHINES
+from kernelkiln.compiler._extern._names import BY_SYMBOL, Form
+from kernelkiln.compiler._extern._portable._catalogue import write
+
+_KINDS = {"float": "f32", "double": "f64"}
+_C_NAMES = {"fabs": "abs"}
+
+
+def _uniform_form(name: str, element: str) -> Form | None:
+    kind = _KINDS.get(element)
+    form = BY_SYMBOL.get(f"__kiln_{_C_NAMES.get(name, name)}_{kind}")
+    return form if form and {form.result, *form.arguments} == {kind} else None
+
+
+def supports(name: str, element: str) -> bool:
+    """Whether there is a function of this C name whose operands and result are all `element`."""
+    return _uniform_form(name, element) is not None
+
+
+def define(name: str, element: str, lanes: int, arch: str) -> tuple[str, dict[str, str]]:
+    """The symbol of a function on `<lanes x element>`, and the LLVM text it needs, by symbol."""
+    form = _uniform_form(name, element)
+    if form is None:
+        raise KeyError(f"no vector math for {name} on {element}")
+    return define_extern(form.symbol, lanes, arch)
+
+
+def supports_extern(symbol: str) -> bool:
+    """Whether `define_extern` knows the symbol: it knows all of libdevice's, of any types."""
+    return symbol in BY_SYMBOL
+
+
+def define_extern(symbol: str, lanes: int, arch: str) -> tuple[str, dict[str, str]]:
+    """Like `define`, for an extern symbol. Each operand and the result has `lanes` lanes."""
+    vector = f"{symbol}.v{lanes}"
+    return vector, dict(_written(vector, BY_SYMBOL[symbol], lanes, arch))
+
+
+@functools.cache
+def _written(symbol: str, form: Form, lanes: int, arch: str) -> dict[str, str]:
+    return write(symbol, form, FORMULAS[form.name], MACHINES[arch], lanes, "internal ")

@@ -1,0 +1,1 @@
+"""Device libraries: reading them, writing their stubs, and the math that all back ends share."""

@@ -1,0 +1,1 @@
+"""Math written once as Python, and emitted as LLVM text for any processor and vector width."""
