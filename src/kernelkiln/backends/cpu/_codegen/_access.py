@@ -1,0 +1,201 @@
+"""Rules for loads, stores, gathers and histograms."""
+
+from collections.abc import Sequence
+
+from kernelkiln.backends.cpu._codegen import _memory
+from kernelkiln.backends.cpu._codegen._affine import Affine, extent, vector
+from kernelkiln.backends.cpu._codegen._atomics import volatile_load
+from kernelkiln.backends.cpu._codegen._builder import FALSE, TRUE, Builder, Reg, constant, size_of
+from kernelkiln.backends.cpu._codegen._floats import STORAGE
+from kernelkiln.backends.cpu._codegen._index import ZERO, Index, fields, log2
+from kernelkiln.backends.cpu._codegen._lowering import Lowering, Rule
+from kernelkiln.backends.cpu._codegen._memory import Chunk
+from kernelkiln.backends.cpu._codegen._sweep import Sweep, copy, fill, reached, snapshot, whole
+from kernelkiln.backends.cpu._codegen._tiles import (
+    Buffer,
+    Load,
+    Map,
+    Position,
+    Tile,
+    allocate,
+    in_buffer,
+    probe,
+    splat,
+    view,
+)
+from kernelkiln.compiler._ttir import Op
+
+_PREFETCH_BYTES = 2048
+_STREAMING = 5
+
+
+def streams(op: Op) -> bool:
+    """Whether a store has the cache modifier `.cs`, which Triton 3.9 spells differently."""
+    policy = op.attributes.get("cachePolicy", "")
+    asked = op.attributes.get("cache") == _STREAMING or "cache_modifier=cs" in policy
+    return op.name == "tt.store" and asked
+
+
+def _load(lo: Lowering, op: Op) -> list[Tile]:
+    result = op.results[0].type
+    element = STORAGE[result.element]
+    pointer, *rest = lo.operands(op)
+    mask = rest[0] if rest else splat(TRUE)
+    other = rest[1] if len(rest) > 1 else splat(constant(element, 0))
+    if op.attributes.get("isVolatile"):
+        return [volatile_load(lo, op, pointer, mask, other)]
+    ahead = constant("i64", _PREFETCH_BYTES) if "kiln.prefetch" in op.attributes else None
+    tile = Load(element, pointer, mask, other, ahead)
+    if result.shape:
+        return [tile]
+    with lo.b.scope():
+        return [splat(tile.vector(Chunk(lo.b, 0), ()))]
+
+
+def _settled(b: Builder, tile: Tile, shape: Sequence[int]) -> Tile:
+    """The tile in a form that no longer reads the kernel's memory."""
+    bits = sum(map(log2, shape))
+    for each, _ in reached([tile], bits):
+        fill(b, each)
+    reads = any(isinstance(each, Load) for each, _ in reached([tile], bits))
+    return snapshot(b, tile, shape) if reads else tile
+
+
+def _store(lo: Lowering, op: Op) -> None:
+    """All of a store's loads come before all of its writes.
+
+    One loop does both only if a check of the addresses shows that this makes no difference.
+    """
+    b, shape = lo.b, op.operands[0].type.shape
+    pointer, value, *rest = lo.operands(op)
+    pointer = _settled(b, pointer, shape)
+    mask = _settled(b, rest[0], shape) if rest else splat(TRUE)
+    identity = whole(sum(map(log2, shape)))
+    lo.settle_except([tile for tile, index in reached([value], len(identity)) if index == identity])
+    target = Load(value.element, pointer, mask, value)
+
+    def store_from(source: Tile, sweep: Sweep, careful: bool = False) -> None:
+        def body(chunk: Chunk, index: Index) -> None:
+            flags = mask.at(chunk, index)
+            with b.when(TRUE if chunk.exit else b.some(vector(b, flags))):
+                values = source.vector(chunk, index)
+                _memory.store(chunk, pointer.at(chunk, index), flags, values, streams(op))
+
+        sweep.each(body, careful)
+
+    def in_two_steps(careful: bool) -> None:
+        held = allocate(b, value.element, range(sweep.bits))
+        sweep.each(lambda chunk, i: held.write(chunk, i, value.vector(chunk, i)), careful)
+        store_from(held, Sweep(b, [held, pointer, mask], shape, target), careful)
+
+    sweep = Sweep(b, [value, pointer, mask], shape, target)
+    one_step = sweep.bits <= min(len(sweep.lanes), sweep.narrow)
+    independent = TRUE if one_step else _independent(sweep, target)
+    b.choose(
+        independent,
+        lambda: store_from(value, sweep),
+        lambda: in_two_steps(careful=independent != FALSE),
+        likely=True,
+    )
+    sweep.finish()
+
+
+def _independent(sweep: Sweep, store: Load) -> Reg:
+    """Whether no step of the loop writes what a later one reads."""
+    b = sweep.b
+    if not sweep.loads:
+        return TRUE
+    with b.scope():
+        written = probe(b, store.pointer, whole(sweep.bits), sweep.bits)
+        reads = [(probe(b, t.pointer, i, sweep.bits), size_of(t.element)) for t, i in sweep.loads]
+        if written is None:
+            return FALSE
+        size = size_of(store.element)
+        low, high = extent(b, written)
+        conditions = list(written.conditions)
+        for read, read_size in reads:
+            if read is None:
+                return FALSE
+            first, last = extent(b, read)
+            below = b.compare("sle", b.op("add", last, read_size), low)
+            above = b.compare("sle", b.op("add", high, size), first)
+            in_place = _in_place(b, read, written, size, sweep.bits) if read_size == size else FALSE
+            conditions += [*read.conditions, b.op("or", b.op("or", below, above), in_place)]
+        return b.every(*conditions)
+
+
+def _in_place(b: Builder, read: Affine, written: Affine, size: int, bits: int) -> Reg:
+    """Whether each element is written where it was read, and no two at one address."""
+    if [term.steps for term in read.terms] != [term.steps for term in written.terms]:
+        return FALSE
+    conditions = [b.compare("eq", read.base, written.base)]
+    pairs = zip(read.terms, written.terms, strict=True)
+    conditions += [b.compare("eq", x.factor, y.factor) for x, y in pairs if x.factor != y.factor]
+    if any(sum(bool(term.steps[bit]) for term in written.terms) != 1 for bit in range(bits)):
+        return FALSE
+    # Addresses are distinct if each step clears all that the smaller ones can reach.
+    reach = constant("i64", size)
+    for factor, steps in sorted(written.terms, key=lambda term: [not step for step in term.steps]):
+        sizes = sorted(abs(step) for step in steps if step)
+        unit = factor if factor.number else b.intrinsic("smax", factor, b.op("sub", 0, factor))
+        for i, step in enumerate(sizes):
+            if i == 0 or step != 2 * sizes[i - 1]:
+                clear = b.op("mul", unit, step - sum(sizes[:i]))
+                conditions.append(b.compare("sge", clear, reach))
+        reach = b.op("add", reach, b.op("mul", unit, sum(sizes)))
+    return b.every(*conditions)
+
+
+def _gather(lo: Lowering, op: Op) -> list[Tile]:
+    b, axis = lo.b, op.attributes["axis"]
+    (source, picks), shape = lo.operands(op), op.results[0].type.shape
+    source_shape = op.operands[0].type.shape
+    table = _row_major(b, source, source_shape)
+    size = size_of(table.stored)
+    along, own = fields(source_shape)[axis], fields(shape)[axis]
+    rest = [*range(own.start), *[ZERO] * len(along), *range(own.stop, sum(map(log2, shape)))]
+
+    def read(row: Reg, pick: Reg) -> Reg:
+        # An index out of range has no meaning, but it must not lead outside the buffer.
+        pick = b.cast("trunc" if pick.element == "i64" else "zext", pick, "i32")
+        position = b.op(
+            "add", row, b.op("shl", b.op("and", pick, (1 << len(along)) - 1), along.start)
+        )
+        offset = b.cast("zext", b.op("mul", position, size), "i64")
+        zeros = b.splat(constant(table.stored, 0), offset.lanes)
+        values = _memory.gather(b, b.offset(table.start(b), offset), TRUE, zeros)
+        return b.cast("trunc", values, table.element)
+
+    rows = view(Position("i32"), rest)
+    return [snapshot(b, Map(table.element, [rows, picks], read, cost=100), shape)]
+
+
+def _row_major(b: Builder, tile: Tile, shape: Sequence[int]) -> Buffer:
+    bits = sum(map(log2, shape))
+    fill(b, tile)
+    found = in_buffer(tile, bits)
+    if found and list(found.strides) == [1 << bit for bit in range(bits)]:
+        return found
+    return snapshot(b, tile, shape)
+
+
+def _histogram(lo: Lowering, op: Op) -> list[Tile]:
+    b, bins = lo.b, op.results[0].type.size
+    counts = allocate(b, "i32", range(log2(bins)))
+    copy(b, [splat(constant("i32", 0))], [counts], [bins])
+    sweep = Sweep(b, lo.operands(op), op.operands[0].type.shape, most_bits=0)
+    with sweep.loops() as index:
+        value, *mask = sweep.values(index)
+        with b.when(b.every(b.compare("ult", value, bins), *mask)):
+            count = b.offset(counts.start(b), b.op("mul", b.cast("zext", value, "i64"), 4))
+            b.store(count, b.op("add", b.load(count, "i32"), 1))
+    sweep.finish()
+    return [counts]
+
+
+RULES: dict[str, Rule] = {
+    "tt.load": _load,
+    "tt.store": _store,
+    "tt.gather": _gather,
+    "tt.histogram": _histogram,
+}

@@ -1,0 +1,114 @@
+"""From a Triton function to a shared library: TTIR, then LLVM IR, then machine code."""
+
+import linecache
+from dataclasses import dataclass
+from typing import Any
+
+from triton.backends.compiler import GPUTarget
+
+from kernelkiln._errors import CompileError
+from kernelkiln.backends.cpu import _libdevice, _llvm
+from kernelkiln.backends.cpu._archs import ARCHS
+from kernelkiln.backends.cpu._codegen import ENTRY, Refusal, generate, scalar_symbols
+from kernelkiln.compiler import _triton, _ttir
+from kernelkiln.compiler._records import Binary, Job, Launch
+from kernelkiln.compiler._slots import argument_slots
+
+_PASSES = (
+    "common.inliner",
+    "ttir.rewrite_tensor_pointer",
+    "ttir.rewrite_tensor_descriptor_to_pointer",
+    "common.canonicalizer",
+    "ttir.combine",
+    "ttir.reorder_broadcast",
+    "common.cse",
+    "ttir.triton_licm",
+    "common.symbol_dce",
+    "ttir.loop_unroll",
+)
+
+# The dynamic loader calls functions of these names when it opens and closes a library.
+_LOADER_HOOKS = ("_init", "_fini")
+
+
+@dataclass(frozen=True)
+class _Options:
+    """What Triton's front end reads from a back end's options."""
+
+    arch: str
+    debug: bool
+    sanitize_overflow: bool
+    backend_name: str = "cpu"
+    num_warps: int = 1
+    supported_fp8_dtypes: tuple[str, ...] = ("fp8e4nv", "fp8e5", "fp8e4b8", "fp8e5b16")
+    deprecated_fp8_dot_operand_dtypes: tuple[str, ...] = ()
+    # A lower precision is only a permission, so each is accepted and computed as "ieee".
+    allowed_dot_input_precisions: tuple[str, ...] = ("ieee", "tf32", "tf32x3", "bf16x3", "bf16x6")
+    default_dot_input_precision: str = "ieee"
+    max_num_imprecise_acc_default: int = 0
+
+
+class _FrontEnd:
+    """As much of a Triton back end as it takes to make TTIR. Triton is never told of it."""
+
+    def __init__(self, arch: str) -> None:
+        self.target = GPUTarget("cpu", arch, 1)
+
+    def load_dialects(self, context: Any) -> None:
+        """Triton's own dialects are enough."""
+
+    def get_codegen_implementation(self, options: _Options) -> dict[str, Any]:
+        return {"min_dot_size": lambda lhs, rhs: (1, 1, 1)}
+
+
+def compile_job(job: Job) -> Binary:
+    arch = ARCHS[job.target.arch]
+    text, module = _optimised_ttir(job)
+    try:
+        symbols = scalar_symbols(module)
+        libraries = _llvm.Libraries(job.libraries if symbols else {}, symbols)
+        fuse = bool(job.options.get("enable_fp_fusion", True))
+        source, arena = generate(module, arch, fuse, libraries.signatures)
+        name = job.function.__name__
+        symbol = f"kiln{name}" if name in _LOADER_HOOKS else name
+        optimised, code = _llvm.assemble(source, arch, libraries, ENTRY, symbol)
+    except Refusal as refusal:
+        raise _located(refusal, job) from None
+    except _llvm.LinkError as error:
+        raise _triton.failure(job, str(error)) from None
+    return Binary(
+        image=_triton.link_shared(code),
+        extension="so",
+        symbol=symbol,
+        slots=tuple(argument_slots(job)),
+        launch=Launch(shared=arena),
+        stages={"ttir": text, "ll": optimised},
+        tools={"llvm": _llvm.VERSION},
+    )
+
+
+def _optimised_ttir(job: Job) -> tuple[str, _ttir.Op]:
+    if job.function.is_gluon():
+        reason = "Gluon lays data out for one GPU. Write the kernel with @triton.jit."
+        raise _triton.failure(job, reason)
+    debug = bool(job.options.get("debug"))
+    overflow = debug and bool(job.options.get("sanitize_overflow", True))
+    options = _Options(job.target.arch, debug, overflow)
+    with _triton.line_information(True):
+        module = _triton.front_end(job, _FrontEnd(job.target.arch), options, _libdevice.modules())
+        _triton.run_passes(module, _PASSES)
+        if "ttir" in job.rewrites:
+            module = job.rewrites["ttir"](module)
+        return str(module), _ttir.parse(_triton.generic_text(module))
+
+
+def _located(refusal: Refusal, job: Job) -> CompileError:
+    if not refusal.op.locations:
+        return _triton.failure(job, str(refusal))
+    place, *callers = refusal.op.locations
+    quoted = linecache.getline(place.file, place.line).strip()
+    calls = "".join(f"\n  called from {caller.file}:{caller.line}" for caller in callers)
+    return CompileError(
+        f"{place.file}:{place.line}: in {job.function.__name__}: {quoted}\n"
+        f"  does not compile for {job.target}: {refusal}{calls}"
+    )
