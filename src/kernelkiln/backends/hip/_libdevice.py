@@ -9,7 +9,13 @@ from triton.language.extra.hip import libdevice
 from kernelkiln.compiler._extern._names import BY_SYMBOL, Form
 from kernelkiln.compiler._extern._parity import call_symbol, stand_ins
 from kernelkiln.compiler._extern._portable import _recurrences
-from kernelkiln.compiler._extern._portable._catalogue import EXACT, Formula, as_double, write
+from kernelkiln.compiler._extern._portable._catalogue import (
+    EXACT,
+    Formula,
+    as_double,
+    calling,
+    write,
+)
 from kernelkiln.compiler._extern._portable._emit import Machine, Value
 
 _SAME_NAME = """
@@ -56,11 +62,18 @@ _FORMULAS: dict[str, Formula] = {
     "jn": as_double(lambda n, x: _recurrences.jn(n, x, _ocml("j0", x), _ocml("j1", abs(x)))),
     "yn": as_double(lambda n, x: _recurrences.yn(n, x, _ocml("y0", x), _ocml("y1", x))),
     "fast_tanf": lambda x: _ocml("native_sin", x) / _ocml("native_cos", x),
+    "fast_expf": lambda x: _ocml("native_exp", x),
+    "fast_dividef": lambda x, y: x * _ocml("native_recip", y),
     "fast_powf": lambda x, y: _ocml("native_exp2", y * _ocml("native_log2", x)),
 }
 
 
-def symbol_of(form: Form) -> str:
+def formula_of(form: Form) -> Formula:
+    """The function as another library can call it."""
+    return calling(_symbol(form), form) if form.name in _OCML else _FORMULAS[form.name]
+
+
+def _symbol(form: Form) -> str:
     if form.name not in _OCML:
         return _BUILT_IN.get(form.name, form.symbol)
     name = "pown" if form.name == "pow" and form.arguments[1] == "i32" else _OCML[form.name]
@@ -69,7 +82,7 @@ def symbol_of(form: Form) -> str:
 
 @functools.cache
 def modules() -> dict[str, ModuleType]:
-    return stand_ins(lambda form, *call: call_symbol(symbol_of(form), form, *call), libdevice)
+    return stand_ins(lambda form, *call: call_symbol(_symbol(form), form, *call), libdevice)
 
 
 def definitions(symbols: Iterable[str]) -> dict[str, str]:
@@ -77,5 +90,5 @@ def definitions(symbols: Iterable[str]) -> dict[str, str]:
     parts: dict[str, str] = {}
     for symbol in BY_SYMBOL.keys() & symbols:
         form = BY_SYMBOL[symbol]
-        parts |= write(symbol, form, _FORMULAS[form.name], Machine(), None)
+        parts |= write(symbol, form, formula_of(form), Machine(), None)
     return parts

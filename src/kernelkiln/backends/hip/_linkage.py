@@ -5,16 +5,51 @@ from pathlib import Path
 
 import triton
 
-from kernelkiln.backends.hip._libdevice import definitions
-from kernelkiln.compiler._extern._portable._catalogue import module_text
+from kernelkiln.backends.hip._libdevice import definitions, formula_of
+from kernelkiln.compiler._extern import _calls
+from kernelkiln.compiler._extern._names import Form
+from kernelkiln.compiler._extern._portable._catalogue import module_text, write
+from kernelkiln.compiler._extern._portable._emit import Machine
 from kernelkiln.compiler._extern._store import stored
 from kernelkiln.compiler._records import Job
+
+_LIBRARIES = Path(triton.__file__).parent / "backends/amd/lib"
+
+
+class _HipLinkage:
+    stock = True
+    # Triton picks the libraries to link by the kernel's own calls, before it sees a library's.
+    prelinks = True
+    provided = ("__oclc_",)
+
+    def triples(self, arch: str) -> list[str]:
+        return ["amdgcn-amd-amdhsa"]
+
+    def clang_flags(self, arch: str) -> list[str]:
+        return ["-nogpulib", *([f"-mcpu={arch}"] if arch else [])]
+
+    def accepts(self, processor: str, arch: str) -> bool:
+        return processor == arch
+
+    def shipped(self) -> list[Path]:
+        return [_LIBRARIES / "ocml.bc", _LIBRARIES / "ockl.bc"]
+
+    def math(self, symbol: str, form: Form, arch: str) -> dict[str, str]:
+        return write(symbol, form, formula_of(form), Machine(), None)
+
+
+LINKAGE = _HipLinkage()
 
 
 def extern_libs(symbols: Iterable[str], job: Job) -> dict[str, str]:
     """Triton's `extern_libs` option. It links a library only if its key is part of a symbol."""
-    parts = definitions(symbols)
-    if not parts:
-        return {}
-    ocml = Path(triton.__file__).parent / "backends/amd/lib/ocml.bc"
-    return {"__kiln": str(stored(module_text(parts), "libdevice.ll")), "__kiln_": str(ocml)}
+    used = set(symbols)
+    libraries = {}
+    for path in job.libraries.values():
+        if offered := used & _calls.definitions(path).keys():
+            libraries[min(offered)] = path
+            used -= offered
+    if parts := definitions(used):
+        libraries["__kiln_"] = str(stored(module_text(parts), "libdevice.ll"))
+        libraries["_kiln_"] = str(_LIBRARIES / "ocml.bc")  # for what ours calls
+    return libraries

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 from triton.language import core
 
 from kernelkiln._errors import KilnError, suggest
-from kernelkiln.compiler._extern._dispatch import _extern, _narrowed, _resolve
+from kernelkiln.compiler._extern._dispatch import _extern, _flat, _narrowed, _resolve, _tensors
 from kernelkiln.compiler._extern._names import FORMS, MODES, PREDICATES, Form
 from kernelkiln.compiler._extern._types import TRITON_NAMES
 
@@ -55,18 +55,18 @@ def _function(name: str, lower: Lowering) -> Any:
         keywords = [f"arg{i}" for i in range(len(arguments), len(arguments) + len(named))]
         if set(keywords) != set(named):
             raise KilnError(f"libdevice.{name} names its arguments arg0, arg1 and so on")
-        arguments += tuple(named[keyword] for keyword in keywords)
+        values = _flat([*arguments, *(named[keyword] for keyword in keywords)])
         try:
-            signature, tensors = _resolve(f"libdevice.{name}", forms, arguments, _semantic)
+            signature = _resolve(f"libdevice.{name}", forms, values)
         except TypeError as error:
             raise KilnError(str(error)) from None
-        result = lower(forms[signature], tensors, _semantic)
+        result = lower(forms[signature], _tensors(values, signature, _semantic), _semantic)
         if name in PREDICATES:
             return _semantic.cast(result, core.int1)
         # Rounding these again, to 16 bits, would undo what was asked for.
         if name.endswith(MODES):
             return result
-        narrowed = _narrowed(result, arguments, tensors, _semantic)
+        narrowed = _narrowed(result, values, signature, _semantic)
         if name == "nextafter" and narrowed.dtype != result.dtype:
             raise KilnError(f"libdevice.nextafter takes fp32 or fp64, not {narrowed.dtype}")
         return narrowed

@@ -34,6 +34,11 @@ def module_text(parts: Mapping[str, str]) -> str:
     return "".join(f"{parts[symbol]}\n\n" for symbol in sorted(parts))
 
 
+def calling(symbol: str, form: Form) -> Formula:
+    """A vendor's scalar function."""
+    return lambda *values: values[0].function.call(symbol, form.result, None, *values)
+
+
 def as_double(formula: Formula) -> Formula:
     """Compute floats as doubles. The one rounding at the end is then nearly all of the error."""
     return lambda *values: formula(*(v.to("f64") if v.kind == "f32" else v for v in values))

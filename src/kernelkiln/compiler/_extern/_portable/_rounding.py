@@ -86,11 +86,11 @@ def to_float(mode: str, kind: str, n: Value) -> Value:
 
 
 def saturate(kind: str, x: Value) -> Value:
-    """A float that holds an integer as the nearest `kind`. NaN gives 0."""
+    """A float that holds an integer as the nearest `kind`. NaN gives what it does on NVIDIA."""
     width, signed = int(kind[1:]), kind[0] == "i"
     low, high = (-(1 << width - 1), 1 << width - 1) if signed else (0, 1 << width)
     inside = select(x <= low, low, select(x >= high, high - 1, x.to(kind)))
-    return select(isnan(x), 0, inside)
+    return select(isnan(x), 0 if width == x.width == 32 else 1 << width - 1, inside)
 
 
 def to_integer(mode: str, kind: str, x: Value) -> Value:
@@ -131,7 +131,8 @@ def _fma_of_integers(mode: str, a: Value, b: Value, c: Value) -> Value:
         mode, "f64", total < 0, _shift_sticky(size, excess).to("u64"), exponent + excess
     )
     finite = select(isfinite(c), select(total.eq(0), 0, rounded), c)
-    return select(_ordinary(a) & _ordinary(b), finite, a * b + c)
+    # The fence keeps this scalar: LLVM 22 loses signs in vectors of i128 with AVX-512.
+    return _alone(select(_ordinary(a) & _ordinary(b), finite, a * b + c))
 
 
 def add(mode: str, a: Value, b: Value) -> Value:
