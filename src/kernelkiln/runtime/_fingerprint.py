@@ -81,7 +81,7 @@ class _Walk:
             return f"triton:{value.__name__}"
         if id(value) in self.seen:
             return self.seen[id(value)][1]
-        name = value.__name__
+        name: str = value.__name__
         while name in self.parts:
             name += "'"
         self.seen[id(value)] = value, name

@@ -1,8 +1,8 @@
 /* The interface between the launcher and one kind of device.
  *
  * cpu, cuda and hip implement it inside the launcher. A vendor implements it in a shared library
- * that exports `const kk_driver kernelkiln_driver_v1`. No function here may touch Python.
- * Those that return int give 0, or a failure with its text in `error` (KK_ERROR_SIZE bytes). */
+ * that exports `const kk_driver kernelkiln_driver_v1`. They run without the GIL, on any
+ * thread. They return 0, or a failure with its text in `error` (KK_ERROR_SIZE bytes). */
 #ifndef KK_DRIVER_H
 #define KK_DRIVER_H
 
@@ -10,6 +10,7 @@
 #include <stdint.h>
 
 #define KK_ERROR_SIZE 512
+#define KK_TOO_LARGE (-2) /* from `load`: the kernel needs more than this device has */
 #define KK_ARCHS_SIZE 256
 #define KK_MAX_RANK 5
 #define KK_TENSOR_MAP_SIZE 128
@@ -36,9 +37,6 @@ typedef struct {
   void **parameters; /* a pointer to each slot's value */
   uint64_t *cells;   /* the same values, each in the low bytes of a cell (no tensor maps) */
   int count;
-  /* Call `detach` before long work, so that other Python threads run, and `attach` after. */
-  void *(*detach)(void);
-  void (*attach)(void *);
 } kk_call;
 
 typedef struct {
@@ -49,7 +47,8 @@ typedef struct {
 } kk_tensor_map;
 
 typedef struct {
-  /* `archs` gets the instruction sets that the device runs, best first, with spaces between. */
+  /* `archs` gets the instruction sets that the device runs, best first, with spaces between,
+   * and `version` the driver's, as 1000 * major + 10 * minor. */
   int (*open)(int index, void **device, char *archs, int *version, char *error);
   /* `path` names the file whose verified contents are `image`. Fills `kernel->function`. */
   int (*load)(void *device, const char *path, const void *image, size_t size, const char *symbol,
@@ -59,7 +58,6 @@ typedef struct {
   int (*allocate)(void *device, void *stream, size_t size, void **memory, char *error);
   int (*release)(void *device, void *stream, void *memory, char *error);
   int (*encode)(void *device, const kk_tensor_map *description, void *map, char *error);
-  int64_t grid_limit[3];
 } kk_driver;
 
 /* A CPU kernel runs the programs `first` to `last` - 1, numbered with axis 0 fastest. `arena` is

@@ -1,0 +1,61 @@
+"""Compiles the launcher for x86-64 and aarch64: as hatchling's build hook, or run by itself."""
+
+import platform
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from pathlib import Path
+
+from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+
+PACKAGE = Path(__file__).parent / "src" / "kernelkiln"
+HOSTS = ("x86_64", "aarch64")
+# The oldest glibc that a built wheel runs on. build/_wheel.py tags wheels to match.
+GLIBC = "2.17"
+FLAGS = ["-shared", "-fPIC", "-O2", "-s", "-std=gnu11", "-fvisibility=hidden", "-Wall", "-Werror"]
+
+
+def compile_launcher(host: str, output: Path) -> None:
+    include = Path(sysconfig.get_path("include"))
+    with tempfile.TemporaryDirectory() as extra:
+        # Debian's pyconfig.h forwards to a folder named after the architecture. The stable ABI is
+        # the same on both, so this machine's header serves for the other too.
+        multiarch = Path("/usr/include", f"{platform.machine()}-linux-gnu")
+        Path(extra, f"{host}-linux-gnu").symlink_to(multiarch)
+        sources = sorted(path.name for path in (PACKAGE / "runtime" / "native").glob("*.c"))
+        command = [sys.executable, "-m", "ziglang", "cc", "-target", f"{host}-linux-gnu.{GLIBC}"]
+        command += [*FLAGS, f"-I{include}", f"-I{extra}", *sources, "-o", f"{extra}/launcher.so"]
+        subprocess.run(command, check=True, cwd=PACKAGE / "runtime" / "native")
+        install(Path(extra, "launcher.so"), output)
+
+
+def install(source: Path, output: Path) -> None:
+    """Replace the file instead of writing into it, since a running process may have it mapped."""
+    output.parent.mkdir(exist_ok=True)
+    Path(shutil.copyfile(source, output.with_suffix(".partial.so"))).replace(output)
+
+
+def compile_launchers(machine: str) -> list[Path]:
+    outputs = {host: PACKAGE / "build" / "launchers" / f"{host}.abi3.so" for host in HOSTS}
+    for host, output in outputs.items():
+        compile_launcher(host, output)
+    own = PACKAGE / "runtime" / "_launcher.abi3.so"
+    install(outputs[machine], own)
+    return [own, *outputs.values()]
+
+
+class LauncherHook(BuildHookInterface):
+    def initialize(self, version, build_data):
+        machine = platform.machine()
+        if sys.platform != "linux" or machine not in HOSTS:
+            return  # Only `kernelkiln trace` works there, and it is pure Python.
+        built = compile_launchers(machine)
+        build_data["artifacts"] += [str(path.relative_to(PACKAGE.parents[1])) for path in built]
+        build_data["pure_python"] = False
+        build_data["tag"] = f"cp311-abi3-manylinux_{GLIBC.replace('.', '_')}_{machine}"
+
+
+if __name__ == "__main__":
+    compile_launchers(platform.machine())

@@ -1,0 +1,19 @@
+from collections.abc import Callable
+from typing import Any
+
+class ResourceError(RuntimeError):
+    """A binary needs more shared memory or registers than the device has."""
+
+class Launcher:
+    def __init__(self, kinds: bytes, typed: int, /) -> None: ...
+    def __call__(self, *arguments: Any, **named: Any) -> None: ...
+    def _launch(self, grid: Any, /, *arguments: Any) -> None: ...
+
+def open_device(driver: bytes, index: int, /) -> tuple[object, str, int]: ...
+def load_binary(
+    device: object, path: bytes, image: bytes, symbol: str, config: tuple[int, ...], /
+) -> object: ...
+def describe(tensor: object, /) -> tuple[int, int, int, int, int, bool] | None:
+    """A tensor's dtype code, device type, device index, element count, address and contiguity."""
+
+def set_adapter(adapt: Callable[[Any], tuple[Any, Any, Any]], /) -> None: ...
