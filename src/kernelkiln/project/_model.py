@@ -1,0 +1,61 @@
+"""A project as frozen records."""
+
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+from kernelkiln._errors import ProjectError
+
+
+class Variant(Struct, frozen=True):
+    number: int
+    """Its place in the kernel's list, from 1."""
+    when: str | None
+    values: dict[str, Any]
+    """Constants and compile options, spelled as in the file. For a list, its first item."""
+    candidates: dict[str, list[Any]] = {}
+    """The keys that were given a list, for `tune`."""
+    targets: tuple[str, ...] = ()
+    """The only targets that it serves, each a back end or a whole target. Empty for all."""
+    dtypes: tuple[str, ...] = ()
+    hints: tuple[dict[str, Any], ...] = ()
+
+    def integers(self) -> dict[str, int]:
+        """The values that expressions may use."""
+        return {key: value for key, value in self.values.items() if isinstance(value, int)}
+
+
+class Kernel(Struct, frozen=True):
+    name: str
+    source: str
+    args: dict[str, str]
+    variants: tuple[Variant, ...]
+    dtypes: tuple[str, ...] = ()
+    grid: tuple[str, ...] | None = None
+    """None where the caller gives the grid."""
+    extents: dict[str, str] = {}
+    hints: tuple[dict[str, Any], ...] = ()
+    shapes: tuple[dict[str, Any], ...] = ()
+    """Sample calls, for `tune`."""
+
+
+class Project(Struct, frozen=True):
+    file: Path
+    document: dict[str, Any]
+    """The whole of pyproject.toml."""
+    package: str
+    """The name that the wheel is imported by."""
+    targets: tuple[str, ...]
+    kernels: dict[str, Kernel]
+    extern: dict[str, dict[str, str]] = {}
+    """For each library, its files by "source", by back end or by whole target."""
+    toolchains: dict[str, str] = {}
+    """Recipe files, by back end or by whole target."""
+
+    @property
+    def root(self) -> Path:
+        return self.file.parent
+
+    def error(self, place: str, message: object) -> ProjectError:
+        return ProjectError(f"{self.file}: tool.kernelkiln.{place}: {message}")
