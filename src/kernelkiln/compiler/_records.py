@@ -1,7 +1,8 @@
 """The frozen records that a back end receives and returns."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import ModuleType
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -34,6 +35,12 @@ class Job:
     """Compile options. A back end takes those that it knows."""
     libraries: Mapping[str, str] = field(default_factory=dict)
     """The project's device libraries for this target: name -> path of an LLVM text file."""
+    modules: Mapping[str, ModuleType] = field(default_factory=dict)
+    """The stubs of those libraries, by the name that kernels import."""
+    pinned: Mapping[str, int] = field(default_factory=dict)
+    """Integer arguments whose value the launcher guarantees. They keep their type and slot."""
+    hints: Sequence[Mapping[str, Any]] = ()
+    """The hints that the project file attaches, as it spells them."""
     rewrites: Mapping[str, Callable[[Any], Any]] = field(default_factory=dict)
     """Edits to a stage's output, by the stage's name."""
 
@@ -73,6 +80,17 @@ class Launch(Struct, frozen=True, omit_defaults=True):
     """Programmatic dependent launch."""
 
 
+class HintReport(Struct, frozen=True):
+    """What one hint did to one binary."""
+
+    hint: str
+    file: str
+    """The file's base name, since this goes into the wheel."""
+    line: int
+    status: Literal["applied", "without effect", "not applicable"]
+    reason: str
+
+
 class Binary(Struct, frozen=True):
     """Machine code for one job, with all that is needed to launch and to describe it."""
 
@@ -89,3 +107,6 @@ class Binary(Struct, frozen=True):
     """The oldest driver that loads it, in the driver's own numbering."""
     tools: dict[str, str] = {}
     """Versions of the tools that made it, such as ptxas."""
+    hints: tuple[HintReport, ...] = ()
+    missing: str | None = None
+    """Set, with an empty image, where a tool for the last stage is absent: what to install."""

@@ -1,6 +1,7 @@
 """Every use of Triton's internals, and every difference between its versions, from 3.6 on."""
 
 import contextlib
+import functools
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -11,10 +12,11 @@ import triton
 from triton._C.libtriton import amd, ir, passes
 from triton.backends.compiler import GPUTarget, Language
 from triton.compiler import ASTSource, make_backend
-from triton.compiler.errors import CompilationError
+from triton.compiler.errors import CompilationError, CompileTimeAssertionFailure
 
 from kernelkiln._errors import CompileError, KilnError
 from kernelkiln.compiler._records import Job
+from kernelkiln.runtime import _types
 from kernelkiln.runtime._fingerprint import dependencies
 
 VERSION = tuple(int(part) for part in triton.__version__.split(".")[:2])
@@ -22,6 +24,10 @@ VERSION = tuple(int(part) for part in triton.__version__.split(".")[:2])
 # The flags that follow a descriptor's strides where it is lowered to a plain pointer: NaN padding,
 # and from 3.7 on the rounding of fp32 to tf32.
 DESCRIPTOR_FLAGS = 1 if VERSION < (3, 7) else 2
+
+
+class StaticAssertionError(CompileError):
+    """The kernel itself refuses these constants. An autotuner goes on to its next candidate."""
 
 
 def stock_compiler(backend: str, arch: int | str, warp_size: int) -> Any:
@@ -50,12 +56,36 @@ def front_end(job: Job, compiler: Any, options: Any, modules: Mapping[str, Modul
         job.function, dict(job.signature), dict(job.constants), dict(job.attributes)
     )
     generators = compiler.get_codegen_implementation(options)
+    replaced = {**modules, **job.modules}
     try:
-        module = source.make_ir(compiler.target, options, generators, dict(modules), context)
+        module = source.make_ir(compiler.target, options, generators, replaced, context)
     except CompilationError as error:
         raise _located(error, job) from None
     module.context = context
+    if job.pinned:
+        _pin(module, job)
     return module
+
+
+def _pin(module: Any, job: Job) -> None:
+    """Replace arguments with constants of their type. A constexpr would have no type, and so
+    would turn the 64-bit arithmetic around it into 32-bit arithmetic."""
+    name = module.get_entry_func_name()
+    function, builder = module.get_function(name), ir.builder(module.context)
+    ops: list[Any] = []
+    module.walk(ops.append)
+    first = function.args(0).id()
+    blocks = (op.get_block() for op in ops if op.get_name() != "builtin.module")
+    entry = next(each for each in blocks if each.get_num_arguments() and each.arg(0).id() == first)
+    builder.set_insertion_point_to_start(entry)
+    position = 0
+    for parameter, spelling in job.signature.items():
+        if parameter in job.pinned:
+            bits = int(spelling[1:])
+            value = (job.pinned[parameter] + 2 ** (bits - 1)) % 2**bits - 2 ** (bits - 1)
+            constant = getattr(builder, f"get_int{bits}")(bool(value) if bits == 1 else value)
+            function.args(position).replace_all_uses_with(constant)
+        position += 0 if spelling == "constexpr" else 1 + 2 * _types.rank(spelling)
 
 
 def _located(error: CompilationError, job: Job) -> CompileError:
@@ -63,8 +93,10 @@ def _located(error: CompilationError, job: Job) -> CompileError:
     functions = {function.src: function for function in dependencies(job.function)}
     places: list[str] = []
     cause: BaseException | None = error
-    reason = ""
+    reason, kind = "", CompileError
     while isinstance(cause, CompilationError):
+        if isinstance(cause, CompileTimeAssertionFailure):
+            kind = StaticAssertionError
         function = functions.get(cause.src)
         line = getattr(cause.node, "lineno", None)
         if function is not None and line is not None:
@@ -74,15 +106,14 @@ def _located(error: CompilationError, job: Job) -> CompileError:
         reason = cause.error_message or reason
         if isinstance(cause.__cause__, KilnError):
             reason = str(cause.__cause__)
-        elif cause.__cause__ is not None and not reason:
-            reason = cause.__cause__.__class__.__name__ + f": {cause.__cause__}"
-            reason = "" if isinstance(cause.__cause__, CompilationError) else reason
+        elif not reason and not isinstance(cause.__cause__, CompilationError | None):
+            reason = repr(cause.__cause__)
         cause = cause.__cause__
     if not places:
         return failure(job, str(error))
     callers = "".join(f"\n  called from {place}" for place in reversed(places[:-1]))
     reason = reason or "a static assertion failed"
-    return CompileError(f"{places[-1]}\n  does not compile for {job.target}: {reason}{callers}")
+    return kind(f"{places[-1]}\n  does not compile for {job.target}: {reason}{callers}")
 
 
 def failure(job: Job, reason: str) -> CompileError:
@@ -171,3 +202,16 @@ def link_shared(object_code: bytes) -> bytes:
         source.write_bytes(object_code)
         amd.link_hsaco(str(source), str(linked))
         return linked.read_bytes()
+
+
+def dtype(spelling: str) -> Any:
+    return triton.language.str_to_ty(spelling, None)
+
+
+@functools.cache
+def option_names() -> frozenset[str]:
+    """Every compile option that a call may pass to one of Triton's own back ends."""
+    from triton.backends.amd.compiler import HIPOptions
+    from triton.backends.nvidia.compiler import CUDAOptions
+
+    return frozenset({*CUDAOptions.__dataclass_fields__, *HIPOptions.__dataclass_fields__})

@@ -1,0 +1,84 @@
+"""A worker process: it imports Triton and the kernels, and answers requests until none come."""
+
+import os
+import sys
+import traceback
+from multiprocessing.connection import Connection
+
+import msgspec
+
+from kernelkiln._errors import CompileError, KilnError
+from kernelkiln.compiler import _inputs
+from kernelkiln.compiler._units import Compile, Describe, Description, Failure, Forms, Sources
+
+
+class Worker:
+    def __init__(self, sources: Sources) -> None:
+        import triton
+
+        from kernelkiln.compiler._sources import Loader
+
+        self.version = triton.__version__
+        self.loader = Loader(sources)
+
+    def answer(self, request: Describe | Compile) -> Description | Forms:
+        return self.compile(request) if isinstance(request, Compile) else self.describe(request)
+
+    def describe(self, request: Describe) -> Description:
+        watch = _inputs.Watch()
+        for name in request.backends:
+            watch.add(_inputs.compiler_files(name))
+        for libraries in self.loader.libraries.values():
+            watch.add(libraries.inputs)
+        functions, problems = {}, {}
+        with watch.listening():
+            for spelling in request.functions:
+                try:
+                    functions[spelling] = self.loader.describe(spelling)
+                except KilnError as error:
+                    problems[spelling] = str(error)
+        return Description(
+            functions=functions,
+            problems=problems,
+            libraries={target: each.paths for target, each in self.loader.libraries.items()},
+            compilers={name: _inputs.compiler_identity(name) for name in request.backends},
+            triton=self.version,
+            inputs=watch.inputs,
+        )
+
+    def compile(self, request: Compile) -> Forms:
+        from kernelkiln.compiler._forms import compile_unit
+
+        for spelling, identity in request.unit.identities.items():
+            if self.loader.identity(spelling) != identity:
+                raise CompileError(
+                    f"{spelling} is not what it was when the build began. It was edited, or a "
+                    "constant in it depends on more than files and environment variables. "
+                    "Build again, with --no-cache in the second case."
+                )
+        return compile_unit(request.unit, self.loader)
+
+
+def main() -> None:
+    connection = Connection(int(sys.argv.pop()))
+    os.set_inheritable(connection.fileno(), False)
+    sys.setrecursionlimit(10_000)  # Passes over IR recurse along chains of values.
+    worker = None
+    while True:
+        try:
+            request = msgspec.msgpack.decode(connection.recv_bytes(), type=Describe | Compile)
+        except EOFError:
+            os._exit(0)  # Unloading Triton and torch in good order takes a second.
+        try:
+            worker = worker or Worker(request.sources)
+            answer: object = worker.answer(request)
+        except KilnError as error:
+            answer = Failure(str(error))
+        except Exception:
+            answer = Failure(f"the compiler failed unexpectedly:\n{traceback.format_exc()}")
+        sys.stdout.flush()
+        connection.send_bytes(msgspec.msgpack.encode(answer))
+
+
+if __name__ == "__main__":
+    main()
