@@ -1,0 +1,126 @@
+"""Project -> binaries -> wheels."""
+
+import platform
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from kernelkiln._errors import KilnError
+from kernelkiln._files import write_atomically
+from kernelkiln.build import _plan, _wheel
+from kernelkiln.build._compiler import Compiler, Progress, compiling
+from kernelkiln.build._manifest import Built, manifest_files
+from kernelkiln.build._verify import verify_manifest
+from kernelkiln.compiler._backend import backend
+from kernelkiln.compiler._records import Target
+from kernelkiln.compiler._units import Forms
+from kernelkiln.project._load import load_project
+
+
+@dataclass(frozen=True)
+class BuildResult:
+    wheels: tuple[Path, ...]
+    """One for each kind of processor among the targets."""
+    compiled: int
+    """How many variants were compiled, counting each dtype and instruction set."""
+    cached: int
+    seconds: float
+    notes: tuple[str, ...]
+    """What each hint did, and what was left out."""
+
+
+def build_wheel(
+    project: str | Path,
+    *,
+    targets: Sequence[str] = (),
+    output: str | Path | None = None,
+    keep_ir: str | Path | None = None,
+    jobs: int | None = None,
+    cache: bool = True,
+    progress: Progress | None = None,
+) -> BuildResult:
+    """Build the project in a folder, for `targets` or else its own, into `output` or its dist/."""
+    start = time.perf_counter()
+    loaded = load_project(project)
+    metadata = _wheel.read_metadata(loaded)
+    chosen = _plan.build_targets(loaded, targets)
+    with compiling(loaded, dict.fromkeys(chosen), cache) as compiler:
+        kernels = [loaded.kernels[name] for name in sorted(loaded.kernels)]
+        entries = [each for k in kernels for t in chosen for each in compiler.entries(k, t)]
+        results = compiler.compile(entries, jobs, keep_ir is not None, progress)
+    built = [
+        (e, forms) for e, forms in zip(entries, results, strict=True) if isinstance(forms, Forms)
+    ]
+    if keep_ir is not None:
+        _keep_ir(built, Path(keep_ir))
+    missing = {e.unit.target: why for e, forms in built if (why := forms.forms[-1].binary.missing)}
+    notes = [f"{target} is not in the wheel: {why}" for target, why in missing.items()]
+    complete = [target for target in chosen if target not in missing]
+    if not complete and keep_ir is None:
+        raise KilnError("\n".join(["no wheel was written. --keep-ir DIR saves the IR.", *notes]))
+    folder = loaded.root / "dist" if output is None else Path(output)
+    packages = {}
+    for host, served in _by_host(complete).items():
+        manifest = assemble(compiler, built, served, str(metadata.version))
+        packages[host] = _wheel.package_files(loaded, host, manifest)
+    wheels = [_wheel.write_wheel(loaded, metadata, *each, folder) for each in packages.items()]
+    return BuildResult(
+        wheels=tuple(wheels),
+        compiled=compiler.compiled,
+        cached=len(entries) - compiler.compiled,
+        seconds=time.perf_counter() - start,
+        notes=(*_hint_notes(built), *compiler.notes, *notes),
+    )
+
+
+def assemble(
+    compiler: Compiler, built: Sequence[Built], targets: Sequence[Target], version: str
+) -> dict[str, bytes]:
+    """The checked manifest and binaries for some of a build's targets."""
+    project, functions = compiler.project, compiler.described[targets[0]].functions
+    tools = {
+        str(target): {
+            "triton": compiler.described[target].triton,
+            "toolchain": toolchain.id if (toolchain := compiler.toolchains[target]) else None,
+        }
+        for target in targets
+    }
+    files = manifest_files(
+        project.document["project"]["name"],
+        version,
+        [(kernel, functions[kernel.source]) for kernel in project.kernels.values()],
+        [each for each in built if each[0].unit.target in targets],
+        tools,
+    )
+    verify_manifest(files.__getitem__, str(project.file))
+    return files
+
+
+def _by_host(targets: Sequence[Target]) -> dict[str, list[Target]]:
+    """A target that suits any processor, as a GPU does, goes into every wheel."""
+    hosts = {target: backend(target.backend).host(target.arch) for target in targets}
+    named = sorted({host for host in hosts.values() if host}) or [platform.machine()]
+    return {host: [t for t in targets if hosts[t] in (host, None)] for host in named if targets}
+
+
+def _keep_ir(built: Sequence[Built], folder: Path) -> None:
+    for entry, forms in built:
+        target, name = entry.unit.target, "_".join(filter(None, [entry.kernel.name, entry.dtype]))
+        for place, form in enumerate(reversed(forms.forms)):
+            stem = f"{name}.v{entry.variant.number}.{f'fast{place}' if place else 'generic'}"
+            for extension, text in form.binary.stages.items():
+                path = folder / f"{target.backend}-{target.arch}" / f"{stem}.{extension}"
+                write_atomically(path, text.encode())
+
+
+def _hint_notes(built: Sequence[Built]) -> list[str]:
+    """One line for each hint and target. A hint counts as applied if it changed any form."""
+    best: dict[str, tuple[bool, str]] = {}
+    for entry, forms in built:
+        for report in (report for form in forms.forms for report in form.binary.hints):
+            key = f"{report.file}:{report.line}: {report.hint} in {entry.kernel.name}"
+            key += f" on {entry.unit.target}"
+            if not best.get(key, (False,))[0]:
+                best[key] = report.status == "applied", f"{report.status}: {report.reason}"
+    return [f"{key}: {outcome}" for key, (_, outcome) in best.items()]

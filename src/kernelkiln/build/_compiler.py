@@ -1,0 +1,120 @@
+"""Takes a project through its workers: describes the kernels, then compiles what is not cached."""
+
+import concurrent.futures
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import msgspec
+
+from kernelkiln._errors import CompileError
+from kernelkiln.build import _plan
+from kernelkiln.build._plan import Entry
+from kernelkiln.compiler._pool import Pool, Toolchain
+from kernelkiln.compiler._records import Target
+from kernelkiln.compiler._units import Description, Forms
+from kernelkiln.project._model import Kernel, Project
+
+Progress = Callable[[int, int, str], None]
+"""Called with the units done, the units to do, and the name of the last one."""
+
+# A worker that has imported torch holds about half a gigabyte.
+_MAX_DEFAULT_JOBS = 32
+
+
+class Compiler:
+    """The workers of one build. Use it through `compiling`."""
+
+    def __init__(
+        self, project: Project, toolchains: Mapping[Target, Toolchain | None], reuse: bool
+    ) -> None:
+        self.project, self.toolchains = project, toolchains
+        self.described: dict[Target, Description] = {}
+        self.compiled = 0
+        """How many units were not in the cache."""
+        self.notes: list[str] = []
+        """What the user should be told at the end of the build."""
+        self._pools: dict[Target, Pool] = {}
+        groups: dict[str, list[Target]] = {}
+        for target, toolchain in toolchains.items():
+            groups.setdefault(toolchain.id if toolchain else "", []).append(target)
+        self._groups = list(groups.values())
+        for group in self._groups:
+            pool = Pool(_plan.sources(project, group), toolchains[group[0]], reuse)
+            self._pools |= dict.fromkeys(group, pool)
+
+    def describe(self) -> None:
+        kernels = self.project.kernels.values()
+        functions = {each: None for kernel in kernels for each in _plan.functions_of(kernel)}
+        for group in self._groups:
+            backends = tuple(sorted({target.backend for target in group}))
+            described = self._pools[group[0]].describe(tuple(sorted(functions)), backends)
+            self.described |= dict.fromkeys(group, described)
+            for kernel in kernels:
+                _plan.check_kernel(self.project, kernel, described)
+
+    def entries(self, kernel: Kernel, target: Target) -> list[Entry]:
+        return list(_plan.entries(self.project, kernel, target, self.described[target]))
+
+    def compile(
+        self,
+        entries: Sequence[Entry],
+        jobs: int | None = None,
+        stages: bool = False,
+        progress: Progress | None = None,
+        keep_going: bool = False,
+    ) -> list[Forms | CompileError]:
+        """Each entry's forms. With `keep_going`, one that fails gives its error in their place."""
+        keys = [msgspec.msgpack.encode(entry.unit) for entry in entries]
+        unique = dict(zip(reversed(keys), reversed(entries), strict=True))
+        found: dict[bytes, Forms | CompileError] = {}
+        for key, entry in unique.items():
+            if forms := self._pools[entry.unit.target].cached(entry.unit, stages):
+                found[key] = forms
+        missing = [key for key in dict.fromkeys(keys) if key not in found]
+        threads = jobs or min(len(os.sched_getaffinity(0)), _MAX_DEFAULT_JOBS)
+        with concurrent.futures.ThreadPoolExecutor(threads) as executor:
+            futures = {executor.submit(self._one, unique[key], stages): key for key in missing}
+            try:
+                for done, future in enumerate(concurrent.futures.as_completed(futures), 1):
+                    found[futures[future]] = result = future.result()
+                    if isinstance(result, CompileError) and not keep_going:
+                        raise result
+                    if progress:
+                        progress(done, len(missing), str(unique[futures[future]]))
+            except BaseException:
+                executor.shutdown(wait=False, cancel_futures=True)
+                self.stop()
+                raise
+        self.compiled += len(missing)
+        return [found[key] for key in keys]
+
+    def _one(self, entry: Entry, stages: bool) -> Forms | CompileError:
+        place = self.described[entry.unit.target].functions[entry.unit.function].place
+        try:
+            return self._pools[entry.unit.target].compile(entry.unit, f"{entry} ({place})", stages)
+        except CompileError as error:
+            return error
+
+    def stop(self) -> None:
+        for group in self._groups:
+            self._pools[group[0]].close()
+
+    def release(self) -> None:
+        self.stop()
+        for group in self._groups:
+            self._pools[group[0]].release()
+
+
+@contextlib.contextmanager
+def compiling(
+    project: Project, toolchains: Mapping[Target, Toolchain | None], reuse: bool = True
+) -> Iterator[Compiler]:
+    """Workers for these targets, each with its toolchain, and the project checked against them."""
+    _plan.check_size(project, list(toolchains))
+    compiler = Compiler(project, toolchains, reuse)
+    try:
+        compiler.describe()
+        yield compiler
+    finally:
+        compiler.release()

@@ -1,0 +1,53 @@
+"""The demo's second half, run as a script with only NumPy and the wheel installed."""
+
+import importlib
+import importlib.util
+import json
+import time
+import timeit
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+
+def _microseconds(call: Callable[[], Any]) -> float:
+    return min(timeit.repeat(call, number=100, repeat=7)) * 1e4
+
+
+def _softmax(x: Any, out: Any) -> Any:
+    np.subtract(x, x.max(axis=1, keepdims=True), out=out)
+    np.exp(out, out=out)
+    return np.divide(out, out.sum(axis=1, keepdims=True), out=out)
+
+
+def _measure(name: str, kernel: Any, reference: Any, inputs: list[Any]) -> dict[str, Any]:
+    out, shape = np.full_like(inputs[0], np.nan), inputs[0].shape
+    kernel(*inputs, out, *shape)
+    exact = reference(*(each.astype(np.float64) for each in inputs), np.empty(shape))
+    np.testing.assert_allclose(out, exact, rtol=1e-5, atol=1e-9)
+    return {
+        "kernel": name,
+        "shape": shape,
+        "error": float(np.abs(out - exact).max()),
+        "us": _microseconds(lambda: kernel(*inputs, out, *shape)),
+        "numpy_us": _microseconds(lambda: reference(*inputs, out)),
+    }
+
+
+def main() -> None:
+    x, y = np.random.default_rng(0).standard_normal((2, 64, 1000), dtype=np.float32)
+    start = time.perf_counter()
+    kernels = importlib.import_module("my_kernels").load()
+    kernels.run_unary("softmax", x)
+    first = time.perf_counter() - start
+    rows = [
+        _measure("add", kernels["add"], np.add, [x, y]),
+        _measure("softmax", kernels["softmax"], _softmax, [x]),
+    ]
+    absent = [name for name in ("triton", "kernelkiln") if not importlib.util.find_spec(name)]
+    print(json.dumps({"first_result_ms": first * 1e3, "absent": absent, "kernels": rows}))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,27 @@
+import os
+import tempfile
+
+import pytest
+from hypothesis import settings
+
+# On a busy machine, OpenMP's spinning barrier waits out whole time slices.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """Tests get a new cache, never the user's, unless KERNELKILN_CACHE names one."""
+    if "KERNELKILN_CACHE" not in os.environ:
+        cache = tempfile.TemporaryDirectory(prefix="kernelkiln-tests-")
+        os.environ["KERNELKILN_CACHE"] = cache.name
+        config.add_cleanup(cache.cleanup)
+
+
+def pytest_collection_modifyitems(items):
+    needing = [item for item in items if item.get_closest_marker("gpu")]
+    if needing:
+        import torch
+
+        for item in needing if not torch.cuda.is_available() else ():
+            item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
