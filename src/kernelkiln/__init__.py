@@ -1,6 +1,33 @@
-"""Write a Triton kernel once. Ship it as a wheel that starts at once and needs no compiler."""
+"""Write a Triton kernel once. Ship it as a wheel that starts at once and needs no compiler.
+
+What `__all__` lists here, in `kernelkiln.trace` and in `kernelkiln.plugin` is public. The rest is
+private and may change.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
 
 from kernelkiln._errors import KilnError
 
+if TYPE_CHECKING:
+    from kernelkiln.build._build import build_wheel
+    from kernelkiln.build._init import init_project
+    from kernelkiln.build._inspect import inspect_wheel
+    from kernelkiln.jit._activate import activate
+
 __version__ = "0.1.0"
-__all__ = ["KilnError", "__version__"]
+__all__ = ["KilnError", "__version__", "activate", "build_wheel", "init_project", "inspect_wheel"]
+
+# Imported on first use: `kernelkiln.trace` must work where Triton is not installed.
+_HOMES = {
+    "activate": "jit._activate",
+    "build_wheel": "build._build",
+    "init_project": "build._init",
+    "inspect_wheel": "build._inspect",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,0 +1,1 @@
+"""Just-in-time compiling of ordinary Triton calls, for development. Private."""
