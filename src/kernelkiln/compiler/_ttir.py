@@ -123,7 +123,7 @@ def _unquote(token: str) -> str:
 
 class _Parser:
     def __init__(self, text: str) -> None:
-        self.tokens = [token for token in _TOKEN.findall(text) if token] + [""]
+        self.tokens: list[str] = [token for token in _TOKEN.findall(text) if token] + [""]
         self.at = 0
         self.values: list[dict[str, Value]] = [{}]
         self.blocks: list[dict[str, Block]] = []

@@ -2,6 +2,7 @@
 
 import platform
 from collections.abc import Mapping
+from typing import Any
 
 from kernelkiln._errors import KilnError, suggest
 from kernelkiln.backends.cpu._archs import ARCHS
@@ -25,6 +26,11 @@ class CpuBackend:
 
     def host(self, arch: str) -> str | None:
         return ARCHS[arch].machine
+
+    def linkage(self) -> Any:
+        from kernelkiln.backends.cpu._linkage import LINKAGE
+
+        return LINKAGE
 
     def compile(self, job: Job) -> Binary:
         from kernelkiln.backends.cpu._compile import compile_job

@@ -116,8 +116,8 @@ def _gathered(base: Reg, terms: Sequence[Term], conditions: tuple[Reg, ...]) -> 
     one = constant(base.element, 1)
     sums: dict[Reg, Sequence[int]] = {one: ()}
     for factor, steps in terms:
-        if factor.number is not None:
-            factor, steps = one, tuple(step * factor.number for step in steps)
+        if (number := factor.number) is not None:
+            factor, steps = one, tuple(step * number for step in steps)
         earlier = sums.get(factor) or [0] * len(steps)
         sums[factor] = [wrap(x + y, base.element) for x, y in zip(earlier, steps, strict=True)]
     kept = tuple(Term(factor, tuple(steps)) for factor, steps in sums.items() if any(steps))
@@ -133,10 +133,10 @@ def _multiply(b: Builder, x: Affine, y: Affine) -> Affine | None:
     if x.terms and y.terms:
         return None
     x, y = (y, x) if y.terms else (x, y)
-    if y.base.number is None:
+    if (number := y.base.number) is None:
         terms = [Term(b.op("mul", factor, y.base), steps) for factor, steps in x.terms]
     else:
-        terms = [Term(f, tuple(step * y.base.number for step in steps)) for f, steps in x.terms]
+        terms = [Term(f, tuple(step * number for step in steps)) for f, steps in x.terms]
     return _gathered(b.op("mul", x.base, y.base), terms, _union(x.conditions, y.conditions))
 
 
@@ -214,7 +214,7 @@ def _extreme(predicate: str, b: Builder, op: Op, x: Affine, y: Affine) -> Affine
     """An offset that is clamped to a bound mostly lies inside it."""
     x, y = (y, x) if y.terms else (x, y)
     inside = None if y.terms else _ordered(b, predicate, x, y)
-    return inside and replace(x, conditions=inside.conditions)
+    return replace(x, conditions=inside.conditions) if inside else None
 
 
 def _divide(b: Builder, x: Affine, y: Affine, remainder: bool) -> Affine | None:

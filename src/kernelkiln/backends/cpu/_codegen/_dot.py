@@ -15,7 +15,7 @@ from kernelkiln.backends.cpu._codegen._tiles import Buffer, Splat, Tile, allocat
 from kernelkiln.backends.cpu._codegen._values import interleave, mapped
 from kernelkiln.compiler._ttir import Op, Value
 
-# A row-major B up to this wide is read where it lies. A wider one would use few of the cache's sets.
+# A row-major B up to this wide is read where it lies. A wider one would use few cache sets.
 _WIDEST_IN_PLACE = 512
 _SCALED_FORMATS = {0: "f8E4M3FN", 1: "f8E5M2", 4: "e2m1", 5: "bf16", 6: "f16"}
 

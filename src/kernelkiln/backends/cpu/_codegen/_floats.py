@@ -71,7 +71,9 @@ def widen(b: Builder, value: Reg, element: str) -> Reg:
     if not b.arch.half_conversions or element.endswith("UZ"):
         return _decode(b, b.cast("zext", value, "i32"), _FORMATS[element])
     if element == "f16":
-        return b.cast("fpext", b.cast("bitcast", value, "half"), "float")
+        wide = b.cast("fpext", b.cast("bitcast", value, "half"), "float")
+        # Or LLVM narrows the arithmetic back to fp16, and then calls the C library for some.
+        return b.intrinsic("arithmetic.fence", wide) if value.text.startswith("%") else wide
     if element == "f8E5M2":
         return widen(b, b.op("shl", b.cast("zext", value, "i16"), 8), "f16")
     # Moved into an fp16's fields, an e4m3 number is right but for the bias.

@@ -47,7 +47,7 @@ def in_order(bits: dict[int, Bit]) -> Index:
 
 
 def weigh(b: Builder, index: Index, weights: Sequence[int], bits: int) -> tuple[Reg, list[int]]:
-    """The sum of the weights of the set bits: in lane 0, and the step for each of `bits` lane bits."""
+    """The sum of the set bits' weights in lane 0, and its step for each of `bits` lane bits."""
     steps = [0] * bits
     runs: list[tuple[Bit, int, int]] = []
     for bit, weight in zip(index, weights, strict=True):
