@@ -1,0 +1,33 @@
+"""What a vendor's package needs to add a back end or hints. See docs/plugins.md."""
+
+from kernelkiln._errors import CompileError
+from kernelkiln.compiler._backend import Backend, Driver, backend
+from kernelkiln.compiler._hints._declaration import (
+    Access,
+    Hint,
+    Loop,
+    NotApplicable,
+    Statement,
+    Use,
+    WithoutEffect,
+)
+from kernelkiln.compiler._records import Binary, Job, Launch, Slot, Target
+
+__all__ = [
+    "Access",
+    "Backend",
+    "Binary",
+    "CompileError",
+    "Driver",
+    "Hint",
+    "Job",
+    "Launch",
+    "Loop",
+    "NotApplicable",
+    "Slot",
+    "Statement",
+    "Target",
+    "Use",
+    "WithoutEffect",
+    "backend",
+]
