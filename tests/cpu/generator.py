@@ -159,7 +159,9 @@ class Kernel:
         parts = []
         for axis, size in enumerate(shape):
             if self.chance(0.6):
-                bound = self.pick(["< n", "< n", ">= m", f"<= {size} - m", f"< {size} * one", "!= 5"])
+                bound = self.pick(
+                    ["< n", "< n", ">= m", f"<= {size} - m", f"< {size} * one", "!= 5"]
+                )
                 parts.append(along(f"tl.arange(0, {size}) {bound}", axis, len(shape)))
         if self.variables and self.chance(0.15):
             parts.append(f"({self.like(shape, 'int32')} % 3 != 0)")
@@ -254,7 +256,9 @@ class Kernel:
         axis, whole = self.random.randrange(len(x.shape)), self.converted(x, "int32")
         reverse = f"reverse={self.chance(0.4)}"
         forms = [f"tl.cumsum({whole}, {axis}, {reverse})"]
-        forms += [f"tl.gather({whole}, {self.like(x.shape, 'int32')} & {x.shape[axis] - 1}, {axis})"]
+        forms += [
+            f"tl.gather({whole}, {self.like(x.shape, 'int32')} & {x.shape[axis] - 1}, {axis})"
+        ]
         if math.prod(x.shape) <= 128:
             pair = f"({whole} | 1, {self.like(x.shape, 'int32')})"
             forms += [f"tl.associative_scan({pair}, {axis}, compose, {reverse})[1]"] * 2
@@ -311,7 +315,9 @@ class Kernel:
             self.line(advance)
 
     def branch(self):
-        with self.block(f"if {self.pick(['pid == 0', 'n > 20', self.like((), 'int32') + ' > 1'])}:"):
+        with self.block(
+            f"if {self.pick(['pid == 0', 'n > 20', self.like((), 'int32') + ' > 1'])}:"
+        ):
             pass
         if self.chance(0.5):
             with self.block("else:"):
@@ -323,7 +329,14 @@ class Kernel:
             self.line("    return")
 
     def statement(self):
-        simple = [self.load, self.compute, self.compute, self.store, self.rearrange, self.reduce] * 2
+        simple = [
+            self.load,
+            self.compute,
+            self.compute,
+            self.store,
+            self.rearrange,
+            self.reduce,
+        ] * 2
         rare = [self.update, self.atomic, self.scan, self.dot, self.dot]
         nested = [self.loop, self.loop, self.branch, self.leave] if self.depth < 3 else []
         self.pick(simple + rare + nested)()

@@ -6,6 +6,7 @@ from kernelkiln.backends.cpu._codegen import _memory
 from kernelkiln.backends.cpu._codegen._affine import Affine, extent, vector
 from kernelkiln.backends.cpu._codegen._atomics import volatile_load
 from kernelkiln.backends.cpu._codegen._builder import FALSE, TRUE, Builder, Reg, constant, size_of
+from kernelkiln.backends.cpu._codegen._caching import prefetch_distance, streams_now
 from kernelkiln.backends.cpu._codegen._floats import STORAGE
 from kernelkiln.backends.cpu._codegen._index import ZERO, Index, fields, log2
 from kernelkiln.backends.cpu._codegen._lowering import Lowering, Rule
@@ -25,16 +26,6 @@ from kernelkiln.backends.cpu._codegen._tiles import (
 )
 from kernelkiln.compiler._ttir import Op
 
-_PREFETCH_BYTES = 2048
-_STREAMING = 5
-
-
-def streams(op: Op) -> bool:
-    """Whether a store has the cache modifier `.cs`, which Triton 3.9 spells differently."""
-    policy = op.attributes.get("cachePolicy", "")
-    asked = op.attributes.get("cache") == _STREAMING or "cache_modifier=cs" in policy
-    return op.name == "tt.store" and asked
-
 
 def _load(lo: Lowering, op: Op) -> list[Tile]:
     result = op.results[0].type
@@ -44,8 +35,7 @@ def _load(lo: Lowering, op: Op) -> list[Tile]:
     other = rest[1] if len(rest) > 1 else splat(constant(element, 0))
     if op.attributes.get("isVolatile"):
         return [volatile_load(lo, op, pointer, mask, other)]
-    ahead = constant("i64", _PREFETCH_BYTES) if "kiln.prefetch" in op.attributes else None
-    tile = Load(element, pointer, mask, other, ahead)
+    tile = Load(element, pointer, mask, other, prefetch_distance(lo.b, op, pointer))
     if result.shape:
         return [tile]
     with lo.b.scope():
@@ -72,14 +62,14 @@ def _store(lo: Lowering, op: Op) -> None:
     mask = _settled(b, rest[0], shape) if rest else splat(TRUE)
     identity = whole(sum(map(log2, shape)))
     lo.settle_except([tile for tile, index in reached([value], len(identity)) if index == identity])
-    target = Load(value.element, pointer, mask, value)
+    target, stream = Load(value.element, pointer, mask, value), streams_now(lo, op)
 
     def store_from(source: Tile, sweep: Sweep, careful: bool = False) -> None:
         def body(chunk: Chunk, index: Index) -> None:
             flags = mask.at(chunk, index)
             with b.when(TRUE if chunk.exit else b.some(vector(b, flags))):
                 values = source.vector(chunk, index)
-                _memory.store(chunk, pointer.at(chunk, index), flags, values, streams(op))
+                _memory.store(chunk, pointer.at(chunk, index), flags, values, stream)
 
         sweep.each(body, careful)
 

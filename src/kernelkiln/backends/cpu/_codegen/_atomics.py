@@ -21,7 +21,7 @@ _FLOAT_UPDATES = {"fadd": "fadd", "max": "maxnum", "min": "minnum"}
 def _each(lo: Lowering, op: Op, operands: Sequence[Tile], action: Callable[..., Reg]) -> Tile:
     """Apply `action` to a pointer and further operands, in order. Gives what it returns."""
     b = lo.b
-    if lo.streams:
+    if lo.streaming:
         fence_streams(b)
     sweep = Sweep(b, operands, op.operands[0].type.shape, most_bits=0)
     element = STORAGE[op.results[0].type.element] if op.results else "i1"

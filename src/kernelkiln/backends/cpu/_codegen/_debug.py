@@ -27,7 +27,7 @@ def _assert(lo: Lowering, op: Op) -> None:
         holds, fails = b.name("holds"), b.name("fails")
         b.branch(b.every(*sweep.values(index)), holds, fails, likely=True)
         b.place(fails)
-        if lo.streams:
+        if lo.streaming:
             fence_streams(b)
         b.do(f"ret {message}")
         b.place(holds)

@@ -6,6 +6,7 @@ from kernelkiln.backends.cpu._archs import Arch
 from kernelkiln.backends.cpu._codegen import (
     _access,
     _atomics,
+    _caching,
     _control,
     _debug,
     _dot,
@@ -39,12 +40,12 @@ def generate(module: Op, arch: Arch, fuse: bool, signatures: Mapping[str, str]) 
     _refusals.check(module)
     b = Builder(arch, {}, fuse)
     lo = Lowering(b, module, _RULES, signatures)
-    lo.streams = any(map(_access.streams, module.walk()))
+    lo.streaming = _caching.streaming_stores(module, arch.machine)
     function = kernel(module)
     arguments = _arguments(b, function)
     lo.grid = [b.load(b.offset(Reg("ptr", 1, "%grid"), 4 * axis), "i32") for axis in range(3)]
     _each_program(lo, function, arguments)
-    if lo.streams:
+    if lo.streaming:
         fence_streams(b)
     b.do("ret ptr null")
     arena = b.arena.lay_out()

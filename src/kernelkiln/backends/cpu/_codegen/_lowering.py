@@ -25,8 +25,8 @@ class Lowering:
         self.program_id: list[Reg] = []
         self.grid: list[Reg] = []
         self.calling: list[Op] = []
-        self.streams = False
-        """Whether the kernel asks for non-temporal stores."""
+        self.streaming: set[Op] = set()
+        """The stores that may be non-temporal."""
         self._rules = rules
         self._tiles: dict[Value, Tile] = {}
         self._unfilled: list[Kept] = []

@@ -14,6 +14,7 @@ from kernelkiln.backends.cpu._codegen._affine import (
     vector,
 )
 from kernelkiln.backends.cpu._codegen._builder import (
+    FALSE,
     TRUE,
     Builder,
     Reg,
@@ -141,30 +142,30 @@ def read(chunk: Chunk, layout: Layout, element: str) -> Reg:
     return b.shuffle(b.concatenate(parts), places)
 
 
-def write(chunk: Chunk, layout: Layout, value: Reg, stream: bool = False) -> None:
-    b = chunk.b
+def write(chunk: Chunk, layout: Layout, value: Reg, stream: Reg = FALSE) -> None:
+    """If `stream` holds, whole and aligned cache lines are stored past the cache."""
+    b, length = chunk.b, layout.length
     places = layout.places(chunk.bits)
-    lanes = sorted(range(chunk.lanes), key=places.__getitem__)
-    ordered, length = b.shuffle(value, lanes), layout.length
+    ordered = b.shuffle(value, sorted(range(chunk.lanes), key=places.__getitem__))
     for i, pointer in enumerate(layout.pieces(b)):
         piece = b.splat(b.shuffle(ordered, range(i * length, (i + 1) * length)), length)
-        if stream and length * size_of(value.element) >= b.arch.vector_bytes:
-            _stream(b, pointer, piece)
+        size = length * size_of(value.element)
+        if stream != FALSE and size >= b.arch.vector_bytes:
+            _stream(b, pointer, piece, stream, min(size, _LINE))
         else:
             b.store(pointer, piece)
 
 
-def _stream(b: Builder, pointer: Reg, value: Reg) -> None:
-    """Store past the cache, which takes an aligned address."""
-    align = b.arch.vector_bytes
-    aligned = b.compare("eq", b.op("and", b.cast("ptrtoint", pointer, "i64"), align - 1), 0)
+def _stream(b: Builder, pointer: Reg, value: Reg, wanted: Reg, align: int) -> None:
+    hindrance = b.select(wanted, constant("i64", align - 1), -1)
+    goes = b.compare("eq", b.op("and", b.cast("ptrtoint", pointer, "i64"), hindrance), 0)
 
     def streaming() -> None:
         b.do(f"store {value}, {pointer}, align {align}, !nontemporal !{{i32 1}}")
         # Or LLVM would merge the two stores into an ordinary one.
         b.do('call void asm sideeffect "", ""()')
 
-    b.choose(aligned, streaming, lambda: b.store(pointer, value))
+    b.choose(goes, streaming, lambda: b.store(pointer, value))
 
 
 def fence_streams(b: Builder) -> None:
@@ -236,7 +237,7 @@ def load(chunk: Chunk, pointer: Lanes, mask: Lanes, other: Reg, ahead: Reg | Non
     ]
 
 
-def store(chunk: Chunk, pointer: Lanes, mask: Lanes, value: Reg, stream: bool = False) -> None:
+def store(chunk: Chunk, pointer: Lanes, mask: Lanes, value: Reg, stream: Reg = FALSE) -> None:
     b, size = chunk.b, size_of(value.element)
     layout = _layout(chunk, pointer, size, writing=True)
     if chunk.exit:

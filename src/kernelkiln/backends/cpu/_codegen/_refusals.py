@@ -11,6 +11,14 @@ _WAITS = (
 )
 _READS = ("tt.load", "tt.atomic_load", "tt.atomic_rmw", "tt.atomic_cas")
 _STORES = ("tt.store", "tt.atomic_store")
+_KEEP_ORIGIN = (
+    "tt.addptr",
+    "tt.splat",
+    "tt.bitcast",
+    "tt.broadcast",
+    "tt.expand_dims",
+    "tt.reshape",
+)
 _EXCHANGE = 10
 
 
@@ -62,12 +70,13 @@ def _waits(loop: Op, module: Op) -> bool:
     polls = [v.op for v in deciding if v.op in inside and v.op and v.op.name in _READS]
     if not polls or any(_takes_lock(poll, module) for poll in polls):
         return False
-    polled = {_origin(poll.operands[0]) for poll in polls}
-    return not any(_origin(op.operands[0]) in polled for op in _updates(loop))
+    polled = {origin(poll.operands[0]) for poll in polls}
+    return not any(origin(op.operands[0]) in polled for op in _updates(loop))
 
 
-def _origin(pointer: Value) -> Value:
-    while pointer.op and pointer.op.name in ("tt.addptr", "tt.splat", "tt.bitcast", "tt.broadcast"):
+def origin(pointer: Value) -> Value:
+    """The pointer to which offsets were added to make this one."""
+    while pointer.op and pointer.op.name in _KEEP_ORIGIN:
         pointer = pointer.op.operands[0]
     return pointer
 
