@@ -250,7 +250,7 @@ def main(names):
         for kind, fits in [("f32", elementary(25)), ("f64", elementary(54)), ("f64", special())]
         for name, fit in fits
     }
-    work["erf_table16_f32"] = erf_table(16, 0.2578125, 5)
+    work["erf_table16_f32"] = erf_table(16, 0.265625, 5)
     work["erf_table8_f32"] = erf_table(8, 0.53125, 7)
     fits = json.loads(OUTPUT.read_text())["fits"] if names else {}
     for name in names or work:

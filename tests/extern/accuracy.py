@@ -168,3 +168,31 @@ def worst(form, count, results, counted=True):
     case = ", ".join(repr(column[at].item()) for column in arguments(form, count))
     right = expected(form, count).nearest[at]
     return found[at], f"{form.symbol}({case}) = {results[at]}, not {right}: {found[at]:.3g} ulps"
+
+
+def counted(form, count, backend):
+    """The cases that a back end is held to."""
+    columns = [*arguments(form, count), expected(form, count).nearest]
+    keep = np.ones(count, bool)
+    if backend == "cuda":  # Triton has libdevice flush subnormal fp32 numbers to zero.
+        for column in columns:
+            if column.dtype == np.float32:
+                keep &= ~(abs(column) < np.finfo(np.float32).tiny) | (column == 0)
+    return keep
+
+
+# Each back end's largest error in ulps, where it is not the default.
+_BOUNDS = {
+    "cpu": {
+        "tan fast_tanf erfc erfcx normcdf normcdfinv erfinv erfcinv cyl_bessel_i0 cyl_bessel_i1": 4,
+        "lgamma tgamma y0 y1": 6,
+        "jn yn": 32,
+        "rcp64h": 2**34,  # only the upper half of the result is computed
+    },
+    "cuda": {},
+}
+
+
+def check(form, count, results, backend):
+    error, case = worst(form, count, results, counted(form, count, backend))
+    assert error <= _lookup(_BOUNDS[backend], form.name, 3), case

@@ -9,6 +9,7 @@ import tempfile
 import llvmlite.binding as llvm
 import numpy as np
 from elftools.elf.elffile import ELFFile
+from extern.accuracy import dtype
 
 from kernelkiln.backends.cpu._vecmath import define_extern
 from kernelkiln.compiler._extern._portable._emit import element_type, llvm_type
@@ -26,10 +27,6 @@ def runs_here(arch):
     return arch.startswith(platform.machine()) and llvm.get_host_cpu_features().get(
         PROCESSORS[arch][2], False
     )
-
-
-def dtype(kind):
-    return np.dtype(f"{kind[0]}{int(kind[1:]) // 8}")
 
 
 def _loop(form, symbol, lanes):

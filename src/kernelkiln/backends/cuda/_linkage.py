@@ -7,6 +7,7 @@ from pathlib import Path
 import triton
 
 from kernelkiln.compiler._extern._c_math import C_FUNCTIONS
+from kernelkiln.compiler._extern._calls import libraries_for
 from kernelkiln.compiler._extern._names import Form
 from kernelkiln.compiler._extern._portable._catalogue import calling, write
 from kernelkiln.compiler._extern._portable._emit import Machine
@@ -51,4 +52,4 @@ LINKAGE = _CudaLinkage()
 
 def extern_libs(symbols: Iterable[str], job: Job) -> dict[str, str]:
     """Triton's `extern_libs` option. It adds libdevice by itself, unless that key is taken."""
-    return {f"__{name}_": path for name, path in job.libraries.items()}
+    return {f"__{name}_": path for name, path in libraries_for(job).items()}

@@ -45,7 +45,7 @@ def extern_libs(symbols: Iterable[str], job: Job) -> dict[str, str]:
     """Triton's `extern_libs` option. It links a library only if its key is part of a symbol."""
     used = set(symbols)
     libraries = {}
-    for path in job.libraries.values():
+    for path in _calls.libraries_for(job).values():
         if offered := used & _calls.definitions(path).keys():
             libraries[min(offered)] = path
             used -= offered

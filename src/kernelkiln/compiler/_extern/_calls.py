@@ -7,7 +7,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from kernelkiln.compiler._extern._protocol import LibraryError
+from kernelkiln.compiler._extern._store import stored
 from kernelkiln.compiler._extern._types import KINDS
+from kernelkiln.compiler._records import Job
 
 _CALL = re.compile(r'tt\.extern_elementwise.*symbol = "([^"]+)".* : \((.*?)\) -> (\S+)')
 # Triton lowers these by itself.
@@ -34,6 +36,20 @@ def _definitions(path: Path, _modified: int) -> dict[str, str]:
         )
         found[function.name] = _signature(parameters, result)
     return found
+
+
+def libraries_for(job: Job) -> dict[str, str]:
+    """The job's libraries, with any function that has the kernel's name renamed.
+
+    Triton would take the kernel for that function, and make it private.
+    """
+    kernel, libraries = job.function.__name__, dict(job.libraries)
+    for name, path in job.libraries.items():
+        if kernel in definitions(path):
+            text = Path(path).read_text(encoding="utf-8")
+            renamed = text.replace(f"@{kernel}(", f"@{kernel}__shadowed(")
+            libraries[name] = str(stored(renamed, f"{name}.ll"))
+    return libraries
 
 
 def _signature(parameters: Iterable[str], result: str) -> str:

@@ -63,7 +63,9 @@ def compile_source(
         listing = Path(folder, "inputs")
         code = run("-MMD", "-MT", "x", "-MF", str(listing))
         rule = listing.read_text(encoding="utf-8", errors="surrogateescape")
-    return code, run("-g"), [(source.parent / name).resolve() for name in _prerequisites(rule)]
+    # A plain -g gives no types for optimised NVPTX code.
+    described = run("-g", "-Xclang", "-debug-info-kind=limited")
+    return code, described, [(source.parent / name).resolve() for name in _prerequisites(rule)]
 
 
 def _prerequisites(rule: str) -> list[str]:

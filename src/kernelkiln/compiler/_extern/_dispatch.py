@@ -105,6 +105,8 @@ class _Library:
         overloads: dict[str, dict[str, dict[str, str]]],
     ) -> None:
         self.name, self.files, self.overloads = name, files, overloads
+        # Triton looks a module's objects up by this, when the module is replaced.
+        self.__name__ = "_LIBRARY"
 
     def call(self, function: str, arguments: Sequence[Any], semantic: Any) -> Any:
         values = _flat(arguments)

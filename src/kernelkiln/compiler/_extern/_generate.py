@@ -1,5 +1,6 @@
 """`kernelkiln extern`: a stub module that works on stock Triton, with its library beside it."""
 
+import contextlib
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 
+from kernelkiln._errors import KilnError
 from kernelkiln._files import write_atomically
 from kernelkiln.compiler._backend import backend_names, expand_target
 from kernelkiln.compiler._extern._clang import LANGUAGES
@@ -70,7 +72,11 @@ def _build_all(
     library: Path, name: str, spellings: Sequence[str]
 ) -> tuple[list[tuple[Built, bool]], dict[str, str]]:
     """Each build, with whether stock Triton can use it, and why any back end was skipped."""
-    linkages = {each: found for each in backend_names() if (found := linkage_of(each))}
+    linkages = {}
+    for backend in backend_names():
+        with contextlib.suppress(KilnError):  # A broken plug-in matters only if it is asked for.
+            if linkage := linkage_of(backend):
+                linkages[backend] = linkage
     asked = [
         Target(spelling, "") if spelling in linkages else expand_target(spelling)[0]
         for spelling in spellings

@@ -20,6 +20,8 @@ from kernelkiln.compiler._records import Target
 class Built:
     name: str
     text: str
+    plain_names: str
+    """More text, which gives each function its own name. It clashes with a kernel of that name."""
     serves: str
     """A back end's name, followed by a processor's if the code runs on that one alone."""
     groups: dict[str, list[Export]]
@@ -60,8 +62,9 @@ def build(name: str, path: Path, target: Target) -> Built:
     only = [each for each in processors(source.module) if not linkage.accepts(each, "")]
     shipped = _linker.is_shipped(source, linkage)
     if shipped:
-        text = _linker.adapters(name, source, found)
+        text, plain = _linker.adapters(name, source, found), ""
     else:
         text = _linker.link(name, source, found, target, linkage, context)
+        plain = _linker.plain_names(found)
     serves = ":".join([target.backend, *only[:1]])
-    return Built(name, text, serves, groups, left_out, source.inputs, source.digest, shipped)
+    return Built(name, text, plain, serves, groups, left_out, source.inputs, source.digest, shipped)

@@ -65,16 +65,23 @@ def link(
         if is_exported(value) and not value.name.startswith("llvm."):
             value.linkage = "internal"
             value.name = f"{value.name}__body"
-    parts = {}
+    parts: dict[str, str] = {}
     for export in exports:
         parts |= _wrapped(name, export, f"{export.symbol}__body", module)
-        if _wrappers.is_plain(export):  # for stubs written by hand
-            parts[export.symbol] = _wrappers.wrapper(
-                export.symbol, export, f"{export.symbol}__body", 0, ""
-            )
     linked = _portable(str(module)) + "\n" + module_text(parts)
     parse(linked.encode(), source.path, context)
     return linked
+
+
+def plain_names(exports: Iterable[Export]) -> str:
+    """Text to put after `link`'s, so that stubs written by hand find the functions too."""
+    return module_text(
+        {
+            each.symbol: _wrappers.wrapper(each.symbol, each, f"{each.symbol}__body", 0, "")
+            for each in exports
+            if _wrappers.is_plain(each)
+        }
+    )
 
 
 def _header(module: Any) -> str:

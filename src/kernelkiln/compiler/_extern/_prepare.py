@@ -46,7 +46,7 @@ def prepare(name: str, source: Path, target: Target) -> Library:
 
     built = build(name, source, target)
     library = Library(
-        str(stored(built.text, f"{name}.ll")),
+        str(stored(built.text + built.plain_names, f"{name}.ll")),
         str(stored(built.stubs({}), f"{name}.py")),
         tuple(map(str, built.inputs)),
     )
@@ -75,6 +75,7 @@ def _tools(backend_name: str) -> str:
     files = [
         path
         for folder in folders
+        if (folder / "__init__.py").exists()
         for pattern in ("*.py", "*.json", "*.h")
         for path in sorted(folder.rglob(pattern))
     ]

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from codecs import BOM_UTF8
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -29,7 +30,7 @@ class Source:
         """The same wherever the files lie and whatever their line endings, for every target."""
         contents = [path.read_bytes() for path in self.inputs]
         if self.path.suffix != ".bc":
-            contents = [b"\n".join(content.splitlines()) for content in contents]
+            contents = [b"\n".join(each.removeprefix(BOM_UTF8).splitlines()) for each in contents]
         return hashlib.sha256(b"\0".join(contents)).hexdigest()[:16]
 
 

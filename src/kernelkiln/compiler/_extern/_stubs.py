@@ -108,7 +108,9 @@ def _overloads(members: Sequence[Export]) -> Iterator[str]:
 
 
 def _annotation(counts: Iterable[int]) -> str:
-    return " | ".join(sorted({"tl.tensor" if count == 1 else "tl.tuple" for count in counts}))
+    """A union is quoted, since Triton would evaluate the bar as an operation on tensors."""
+    types = {"tl.tensor" if count == 1 else "tl.tuple" for count in counts}
+    return types.pop() if len(types) == 1 else '"tl.tensor | tl.tuple"'
 
 
 def _function(name: str, members: Sequence[Export], others: Iterable[str]) -> str:

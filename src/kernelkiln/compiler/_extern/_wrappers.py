@@ -51,7 +51,9 @@ def wrapper(symbol: str, export: Export, callee: str, output: int, stack: str) -
         value = "%lane"
     type = llvm_name(part.kinds[lane])
     body = "".join(f"  {line}\n" for line in [*lines, f"ret {type} {value}"])
-    return f"define weak_odr {type} @{symbol}({', '.join(parameters)}) alwaysinline {{\n{body}}}"
+    # Two libraries may well have a function of the same name, and so may a kernel.
+    linkage = "linkonce_odr " if symbol == export.symbol else ""
+    return f"define {linkage}{type} @{symbol}({', '.join(parameters)}) alwaysinline {{\n{body}}}"
 
 
 def _pointee(part: Part) -> str:
