@@ -58,7 +58,7 @@ def test_ocml_is_reached_and_the_rest_has_reasons(generate):
     report, stubs = generate(OCML)
     public = {name: why for name, why in report.left_out.items() if name.startswith("__ocml_")}
     assert len(reached(report)) >= 520
-    assert all("remquo2" in name and "no scalar type" in why for name, why in public.items())
+    assert all("no scalar type" in why or "for doubles" in why for why in public.values())
     assert "private" in report.left_out["__ocmlpriv_lnep_f32"]
     assert overloads(stubs, "sincos") == {
         **{(type,): (type, type) for type in ("fp16", "fp32", "fp64")},

@@ -34,3 +34,9 @@ COUNTED_ARRAYS = {
     "__nv_rnormf": "f32",
 }
 """Functions of (count, array), by the array's kind. A stub takes the array as a tuple."""
+
+UNUSABLE = {
+    f"__ocml_native_{name}_f64": "no AMD GPU has this instruction for doubles, and LLVM aborts"
+    for name in ("sin", "cos", "exp", "exp2", "log", "log2", "log10")
+}
+"""The reason to leave a function out."""

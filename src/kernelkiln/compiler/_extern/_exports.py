@@ -113,6 +113,8 @@ class _Library:
 
     def describe(self, function: Any) -> list[Export]:
         symbol = function.name
+        if symbol in _exceptions.UNUSABLE:
+            raise _Unusable(_exceptions.UNUSABLE[symbol])
         if not re.fullmatch(r"[A-Za-z_]\w*", symbol, re.ASCII):
             raise _Unusable("its name is not an ASCII identifier")
         header = self.texts[symbol][0]
