@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
@@ -10,6 +11,7 @@ import msgspec
 from kernelkiln._errors import CompileError
 from kernelkiln.build import _plan
 from kernelkiln.build._plan import Entry
+from kernelkiln.build._tune._apply import Tunings
 from kernelkiln.compiler._pool import Pool, Toolchain
 from kernelkiln.compiler._records import Target
 from kernelkiln.compiler._units import Description, Forms
@@ -54,7 +56,19 @@ class Compiler:
                 _plan.check_kernel(self.project, kernel, described)
 
     def entries(self, kernel: Kernel, target: Target) -> list[Entry]:
-        return list(_plan.entries(self.project, kernel, target, self.described[target]))
+        """What a wheel holds for a kernel, in order. A tuned variant gives one for each rule."""
+        return [
+            _plan.entry(kernel, each, dtype, target, self.described[target])
+            for dtype in kernel.dtypes or [None]
+            for variant in _plan.variants_for(self.project, kernel, dtype, target)
+            for each in self._tunings.expand(kernel, variant, dtype, target)
+        ]
+
+    @functools.cached_property
+    def _tunings(self) -> Tunings:
+        tunings = Tunings(self.project, self.described)
+        self.notes += tunings.notes
+        return tunings
 
     def compile(
         self,

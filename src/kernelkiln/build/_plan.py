@@ -27,7 +27,8 @@ class Entry(NamedTuple):
 
     def __str__(self) -> str:
         name = f"{self.kernel.name}_{self.dtype}" if self.dtype else self.kernel.name
-        return f"{name}, variant {self.variant.number}, for {self.unit.target}"
+        rule = f", tuned rule {self.variant.rule}" if self.variant.rule else ""
+        return f"{name}, variant {self.variant.number}{rule}, for {self.unit.target}"
 
 
 def build_targets(project: Project, requested: Sequence[str]) -> list[Target]:
@@ -88,6 +89,7 @@ def sources(project: Project, targets: Sequence[Target]) -> Sources:
 def functions_of(kernel: Kernel) -> list[str]:
     """The kernel's source, then each function that it is given as a constant."""
     values = [value for each in kernel.variants for value in each.values.values()]
+    values += [v for each in kernel.variants for listed in each.candidates.values() for v in listed]
     return list(dict.fromkeys([kernel.source, *_functions_in(values)]))
 
 
@@ -146,7 +148,7 @@ def _check_values(variant: Variant, function: Function, used: set[str]) -> None:
         if key not in known:
             raise KilnError(
                 f"{key!r} is neither a parameter of {function.name} nor a compile option. "
-                + suggest(key, [*known, "when", "targets", "dtypes", "hints"])
+                + suggest(key, [*known, "when", "targets", "dtypes", "hints", "configs"])
             )
         for each in variant.candidates.get(key, [value]) if key in options else ():
             if type(each) is not options[key]:
@@ -167,17 +169,20 @@ def _check_given(kernel: Kernel, variant: Variant, function: Function) -> None:
         )
 
 
-def entries(
-    project: Project, kernel: Kernel, target: Target, described: Description
-) -> Iterator[Entry]:
-    for dtype in kernel.dtypes or [None]:
-        for variant in kernel.variants:
-            with _blamed(project, f"kernels.{kernel.name}.variants[{variant.number}].targets"):
-                serves = [covers(spelling, target) for spelling in variant.targets]
-            if (any(serves) or not serves) and (dtype in variant.dtypes or not variant.dtypes):
-                yield Entry(
-                    kernel, variant, dtype, _unit(kernel, variant, dtype, target, described)
-                )
+def variants_for(
+    project: Project, kernel: Kernel, dtype: str | None, target: Target
+) -> Iterator[Variant]:
+    for variant in kernel.variants:
+        with _blamed(project, f"kernels.{kernel.name}.variants[{variant.number}].targets"):
+            serves = [covers(spelling, target) for spelling in variant.targets]
+        if (any(serves) or not serves) and (dtype in variant.dtypes or not variant.dtypes):
+            yield variant
+
+
+def entry(
+    kernel: Kernel, variant: Variant, dtype: str | None, target: Target, described: Description
+) -> Entry:
+    return Entry(kernel, variant, dtype, _unit(kernel, variant, dtype, target, described))
 
 
 def _unit(

@@ -111,6 +111,17 @@ def names(text: str) -> set[str]:
     return {term for term in _walk(parse(text)) if isinstance(term, str)}
 
 
+def substitute(text: str, values: Mapping[str, int]) -> str:
+    """The expression with numbers in the place of some names."""
+
+    class Numbers(ast.NodeTransformer):
+        def visit_Name(self, node: ast.Name) -> ast.expr:
+            known = node.id in values and node.id not in _FUNCTIONS
+            return ast.parse(str(int(values[node.id])), mode="eval").body if known else node
+
+    return ast.unparse(Numbers().visit(ast.parse(" ".join(text.split()), mode="eval")))
+
+
 def evaluate(text: str, values: Mapping[str, int]) -> int:
     """The value that the launcher computes. Where it refuses, this raises `ArithmeticError`."""
 

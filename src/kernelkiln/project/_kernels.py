@@ -12,7 +12,7 @@ from kernelkiln.runtime import _tables, _types
 
 MAX_VARIANTS = 4096
 _KEYS = "source", "dtypes", "args", "extents", "grid", "constants", "variants", "hints", "shapes"
-_VARIANT_KEYS = "when", "targets", "dtypes", "hints"
+_VARIANT_KEYS = "when", "targets", "dtypes", "hints", "configs"
 _DESCRIPTOR = re.compile(r"tensordesc<\w+\[(\w+(?:,\w+)*)\]>")
 
 
@@ -111,6 +111,10 @@ def _read_variant(
             raise each.error("the list of candidates is empty")
         checked = [_read_constant(choice, dtypes) for choice in choices]
         values[key], candidates[key] = checked[0], checked
+    configs = _read_configs(node.get("configs", []), candidates, args, dtypes)
+    for key in configs[0] if configs else ():
+        values[key], candidates[key] = configs[0][key], [config[key] for config in configs]
+    hints = _read_hint_lists(node.get("hints", []))
     return Variant(
         number=number,
         when=node.get("when").of(str) if "when" in node.value else None,
@@ -118,7 +122,35 @@ def _read_variant(
         candidates={key: listed for key, listed in candidates.items() if len(listed) > 1},
         targets=tuple(each.of(str) for each in node.get("targets", []).elements()),
         dtypes=tuple(each.choice("dtype", dtypes) for each in node.get("dtypes", []).elements()),
-        hints=_tables_in(node.get("hints", [])),
+        hints=hints[0],
+        hint_candidates=hints if len(hints) > 1 else (),
+        configs=configs,
+    )
+
+
+def _read_hint_lists(node: Node) -> tuple[tuple[dict[str, Any], ...], ...]:
+    """A list of tables is one list of hints. A list of lists gives alternatives."""
+    if any(isinstance(each, list) for each in node.of(list)):
+        return tuple(_tables_in(each) for each in node.elements())
+    return (_tables_in(node),)
+
+
+def _read_configs(
+    node: Node, given: Mapping[str, list[Any]], args: Mapping[str, str], dtypes: tuple[str, ...]
+) -> tuple[dict[str, Any], ...]:
+    """A key that a config leaves out has the value that the variant gives it."""
+    items = {key: each for config in node.elements() for key, each in config.items()}
+    for key, each in items.items():
+        if key in args or key in _VARIANT_KEYS:
+            raise each.error(f"a config holds constexprs and compile options, and {key} is neither")
+        if len(given.get(key, ())) > 1:
+            raise each.error(f"{key} has a list of candidates too. Give it in one place.")
+    return tuple(
+        {
+            key: _read_constant(config.get(key, given.get(key, [None])[0]), dtypes)
+            for key in sorted(items)
+        }
+        for config in node.elements()
     )
 
 

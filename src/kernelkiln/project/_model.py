@@ -20,6 +20,12 @@ class Variant(Struct, frozen=True):
     """The only targets that it serves, each a back end or a whole target. Empty for all."""
     dtypes: tuple[str, ...] = ()
     hints: tuple[dict[str, Any], ...] = ()
+    hint_candidates: tuple[tuple[dict[str, Any], ...], ...] = ()
+    """Alternative lists of hints, for `tune`. The first is `hints`."""
+    configs: tuple[dict[str, Any], ...] = ()
+    """The only combinations in which some of the `candidates` are tried. All have one key set."""
+    rule: int = 0
+    """Set, from 1, where this stands for one of the rules that tuning gave the variant."""
 
     def integers(self) -> dict[str, int]:
         """The values that expressions may use."""

@@ -1,0 +1,1 @@
+"""Times the candidates of variants, and turns the winners into rules for builds. Private."""
