@@ -67,16 +67,23 @@ def _random(form, kind, count, random):
     if fast := _lookup(_FAST_RANGES, form.name):
         return random.uniform(*fast, count)
     low, high = _lookup(_RANGES, form.name, ((-10, 10),) * 2)[kind == "f64"]
-    sign = random.choice([-1, 1], count)
+
+    def spread(lowest, highest):
+        """Of either sign, evenly over these exponents, and the same on every processor."""
+        significand = random.choice([-1, 1], count) * random.uniform(1, 2, count)
+        return np.ldexp(significand, random.integers(lowest, highest, count))
+
     choices = [
         random.uniform(low, high, count),
         random.uniform(max(low, -4), min(high, 4), count),
-        sign * 2.0 ** random.uniform(-30, 66 if "2" in form.name else 8, count),
-        sign * (1 + random.choice([-1, 1], count) * 2.0 ** random.uniform(-25, -1, count)),
+        spread(-30, 8),
+        spread(8, 66),
+        random.choice([-1, 1], count) + spread(-25, -1),
         random.integers(-40, 40, count) / 4,
         np.where(np.isnan(anything), 1, anything),
     ]
-    return np.choose(random.choice(6, count, p=[0.3, 0.25, 0.15, 0.1, 0.05, 0.15]), choices)
+    shares = [0.25, 0.2, 0.15, 0.15, 0.08, 0.05, 0.12]
+    return np.choose(random.choice(len(choices), count, p=shares), choices)
 
 
 @functools.cache

@@ -4,12 +4,14 @@ import json
 import subprocess
 
 import pytest
-from extern.kernels import LIBDEVICE, compile_stock, import_file, unary
+from extern.kernels import CPU, LIBDEVICE, compile_stock, import_file, unary
 from support import run_cli, run_python
 
 from kernelkiln import KilnError
+from kernelkiln.compiler._extern import prepare
 from kernelkiln.compiler._extern._clang import find_clang
 from kernelkiln.compiler._extern._generate import write_stubs
+from kernelkiln.runtime._fingerprint import fingerprint
 
 MIXED = """#include <math.h>
 struct pair { float a, b; };
@@ -95,6 +97,14 @@ def test_a_function_may_have_the_kernels_name(source, tmp_path):
     assert "3.000000e+00" in compile_stock(function, "cuda", "fp32", "fp32").asm["llir"]
 
 
+def test_a_wheel_can_serve_kernels_that_use_the_commands_stubs(source, tmp_path):
+    modules = (write_stubs(source, tmp_path).module, prepare("my_math", source, CPU).stubs)
+    functions = [unary("lib.scaled(v)", lib=import_file(module)) for module in modules]
+    source.write_text(MIXED.replace("3 *", "5 *"))
+    edited = unary("lib.scaled(v)", lib=import_file(write_stubs(source, tmp_path).module))
+    assert fingerprint(functions[0]) == fingerprint(functions[1]) != fingerprint(edited)
+
+
 def test_a_back_end_that_was_not_asked_for_may_fail(tmp_path):
     source = tmp_path / "lib.cu"
     source.write_text("__device__ float f(float x) { return __nvvm_ex2_approx_f(x); }")
@@ -127,4 +137,4 @@ def test_a_module_of_the_users_own_is_never_replaced(source, tmp_path):
 @pytest.mark.parametrize("name", ["../up", "class", 'a"b'])
 def test_the_name_must_be_importable(source, tmp_path, name):
     with pytest.raises(KilnError, match="identifier"):
-        write_stubs(source, tmp_path / "out", name)
+        write_stubs(source, tmp_path / "out", name=name)

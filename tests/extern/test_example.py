@@ -4,7 +4,7 @@ import zipfile
 
 import pytest
 import torch
-from support import REPOSITORY, import_wheel, prebuilt
+from support import REPOSITORY, import_wheel, prebuilt, write_project
 
 import kernelkiln
 
@@ -40,3 +40,36 @@ def test_it_matches_torch(wheel, device, tmp_path):
     kernels["polar"](x, y, radius, angle, len(x))
     torch.testing.assert_close(radius, torch.hypot(x, y))
     torch.testing.assert_close(angle, torch.atan2(y, x))
+
+
+def test_each_target_may_have_a_library_of_its_own(tmp_path):
+    tables = """
+        [tool.kernelkiln]
+        targets = ["cpu", "cuda:sm_90"]
+        [tool.kernelkiln.extern.lib]
+        source = "lib.c"
+        cuda = "lib.cu"
+        [tool.kernelkiln.kernels.apply]
+        source = "kernels.py:apply"
+        args = { x = "*fp32" }
+        grid = ["1"]
+    """
+    project = write_project(
+        tmp_path / "project",
+        tables,
+        lib_c="#include <math.h>\nfloat f(float x) { return tanhf(x); }",
+        lib_cu='float f(float x) { asm("tanh.approx.f32 %0, %0;" : "+f"(x)); return x; }',
+        kernels_py="""
+            import triton, triton.language as tl
+            from lib import f
+
+            @triton.jit
+            def apply(x):
+                tl.store(x, f(tl.load(x)))
+        """,
+    )
+    kernelkiln.build_wheel(project, output=tmp_path, keep_ir=tmp_path / "ir", jobs=1)
+    assert "tanh.approx.f32" in next((tmp_path / "ir").rglob("*.ptx")).read_text()
+    x = torch.tensor([0.5])
+    import_wheel(next(tmp_path.glob("*.whl"))).load()["apply"](x)
+    torch.testing.assert_close(x, torch.tensor([0.5]).tanh())

@@ -35,7 +35,7 @@ def extern(
     given = [path for path in (library, lib_path) if path is not None]
     if len(given) != 1:
         raise KilnError("give exactly one library, as in: kernelkiln extern mymath.c -o stubs")
-    report = write_stubs(given[0], output, lib_name, target or ())
+    report = write_stubs(given[0], output, name=lib_name, targets=target or ())
     if as_json:
         print(msgspec.json.encode(report, enc_hook=str).decode())
         return

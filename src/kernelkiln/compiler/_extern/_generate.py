@@ -21,7 +21,7 @@ from kernelkiln.compiler._records import Target
 
 
 @dataclass(frozen=True)
-class Report:
+class StubReport:
     module: Path
     files: tuple[Path, ...]
     functions: dict[str, list[str]]
@@ -33,9 +33,10 @@ class Report:
 
 
 def write_stubs(
-    library: Path, folder: Path, name: str | None = None, targets: Sequence[str] = ()
-) -> Report:
-    """Write `folder/NAME.py`. If anything fails, the folder is left exactly as it was."""
+    library: str | Path, output: str | Path, *, name: str | None = None, targets: Sequence[str] = ()
+) -> StubReport:
+    """Write `output/NAME.py`. If anything fails, the folder is left exactly as it was."""
+    library, folder = Path(library), Path(output)
     check_path(library)
     name = name or re.sub(r"\W", "_", library.name.partition(".")[0], flags=re.ASCII)
     module = folder / f"{name}.py"
@@ -65,7 +66,7 @@ def write_stubs(
         for function, members in first.groups.items()
     }
     written = tuple(folder / file for file in files.values())
-    return Report(module, written, functions, first.left_out, skipped)
+    return StubReport(module, written, functions, first.left_out, skipped)
 
 
 def _build_all(

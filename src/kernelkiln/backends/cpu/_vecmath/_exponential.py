@@ -68,19 +68,19 @@ def _limits(x: Value, unit: float) -> tuple[float, float]:
     return -(form.bias + form.fraction + 0.25) * unit, (form.bias + 1.25) * unit
 
 
-# Each of these zeroes its underflowing lanes by a mask rather than by arithmetic: minus infinity
-# is what a masked softmax feeds in, and some processors take a slow path for a tiny product.
+# Each of these lets its underflowing lanes run wild, and zeroes them by a mask. Clamping them would
+# end in a tiny product, which some processors take a slow path for, at each -inf of a softmax.
 
 
 def exp(x: Value) -> Value:
     low, high = _limits(x, math.log(2))
-    n, r = _reduce(_clamp(x, low, high))
+    n, r = _reduce(at_most(x, high))
     return select(x < low, 0, scale(_exp_near_zero(r), n))
 
 
 def exp2(x: Value) -> Value:
     low, high = _limits(x, 1)
-    inside = _clamp(x, low, high)
+    inside = at_most(x, high)
     shifter = FORMATS[x.kind].shifter
     n = (inside + shifter) - shifter
     return select(x < low, 0, scale(exp2_near_zero(inside - n), n))
@@ -88,14 +88,9 @@ def exp2(x: Value) -> Value:
 
 def exp10(x: Value) -> Value:
     low, high = _limits(x, math.log10(2))
-    n, r = _reduce(_clamp(x, low, high), LN2 / LN10)
+    n, r = _reduce(at_most(x, high), LN2 / LN10)
     ln10, ln10_low = split(LN10, x.kind)
     return select(x < low, 0, scale(_exp_near_zero(mad(r, ln10, r * ln10_low)), n))
-
-
-def _clamp(x: Value, low: float, high: float) -> Value:
-    """AVX-512 folds the caller's mask into the scaling, so there the low lanes may hold junk."""
-    return at_most(x if fills_registers(x, 512) else select(x < low, 0, x), high)
 
 
 def exp_times(high: Value, low: Value | None, factor: Value | float) -> Value:

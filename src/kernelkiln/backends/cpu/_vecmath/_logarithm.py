@@ -172,7 +172,7 @@ _LARGE = 2.0**28
 
 def _log1p_or_double(size: Value, near: Value) -> Value:
     large = size > _LARGE
-    result = log1p(select(large, size, near))
+    result = log1p(select(large, size - 1, near))
     return select(large, result + math.log(2), result)
 
 
