@@ -8,9 +8,10 @@ from pathlib import Path
 
 from kernelkiln._errors import KilnError
 from kernelkiln._files import write_atomically
-from kernelkiln.build import _plan, _wheel
+from kernelkiln.build import _toolchains, _wheel
 from kernelkiln.build._compiler import Compiler, Progress, compiling
 from kernelkiln.build._manifest import Built, manifest_files
+from kernelkiln.build._tags import Tags, wheel_tags
 from kernelkiln.build._verify import verify_manifest
 from kernelkiln.compiler._backend import backend
 from kernelkiln.compiler._records import Target
@@ -38,32 +39,34 @@ def build_wheel(
     keep_ir: str | Path | None = None,
     jobs: int | None = None,
     cache: bool = True,
+    toolchains: Sequence[str] = (),
+    dev: bool = False,
+    locked: bool = False,
+    version_suffix: str = "",
+    git_hash: bool = False,
     progress: Progress | None = None,
 ) -> BuildResult:
-    """Build the project in a folder, for `targets` or else its own, into `output` or its dist/."""
+    """Build the project in a folder, for `targets` or else its own, into `output` or its dist/.
+
+    Each of `toolchains` is RECIPE or TARGET=RECIPE. `dev` and `locked` go to `build_toolchain`.
+    """
     start = time.perf_counter()
     loaded = load_project(project)
-    metadata = _wheel.read_metadata(loaded)
-    chosen = _plan.build_targets(loaded, targets)
-    with compiling(loaded, dict.fromkeys(chosen), cache) as compiler:
+    metadata = _wheel.read_metadata(loaded, version_suffix, git_hash)
+    with (
+        _toolchains.chosen(loaded, targets, toolchains, dev=dev, locked=locked) as chosen,
+        compiling(loaded, chosen, cache) as compiler,
+    ):
         kernels = [loaded.kernels[name] for name in sorted(loaded.kernels)]
         entries = [each for k in kernels for t in chosen for each in compiler.entries(k, t)]
         results = compiler.compile(entries, jobs, keep_ir is not None, progress)
-    built = [
-        (e, forms) for e, forms in zip(entries, results, strict=True) if isinstance(forms, Forms)
-    ]
-    if keep_ir is not None:
-        _keep_ir(built, Path(keep_ir))
-    missing = {e.unit.target: why for e, forms in built if (why := forms.forms[-1].binary.missing)}
-    notes = [f"{target} is not in the wheel: {why}" for target, why in missing.items()]
-    complete = [target for target in chosen if target not in missing]
-    if not complete and keep_ir is None:
+        built = [(e, f) for e, f in zip(entries, results, strict=True) if isinstance(f, Forms)]
+        if keep_ir is not None:
+            _keep_ir(built, Path(keep_ir))
+        packages, notes = _packages(compiler, built, str(metadata.version))
+    if not packages and keep_ir is None:
         raise KilnError("\n".join(["no wheel was written. --keep-ir DIR saves the IR.", *notes]))
     folder = loaded.root / "dist" if output is None else Path(output)
-    packages = {}
-    for host, served in _by_host(complete).items():
-        manifest = assemble(compiler, built, served, str(metadata.version))
-        packages[host] = _wheel.package_files(loaded, host, manifest)
     wheels = [_wheel.write_wheel(loaded, metadata, *each, folder) for each in packages.items()]
     return BuildResult(
         wheels=tuple(wheels),
@@ -72,6 +75,21 @@ def build_wheel(
         seconds=time.perf_counter() - start,
         notes=(*_hint_notes(built), *compiler.notes, *notes),
     )
+
+
+def _packages(
+    compiler: Compiler, built: Sequence[Built], version: str
+) -> tuple[dict[Tags, dict[str, bytes]], list[str]]:
+    """The files of each wheel, and notes on the targets that they lack and on their tags."""
+    missing = {e.unit.target: why for e, forms in built if (why := forms.forms[-1].binary.missing)}
+    notes = [f"{target} is not in the wheel: {why}" for target, why in missing.items()]
+    packages = {}
+    for host, served in _by_host([t for t in compiler.toolchains if t not in missing]).items():
+        manifest = assemble(compiler, built, served, version)
+        files = _wheel.package_files(compiler.project, host, manifest)
+        packages[tags := wheel_tags(files, host)] = files
+        notes += tags.notes
+    return packages, notes
 
 
 def assemble(

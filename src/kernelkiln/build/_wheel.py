@@ -16,17 +16,19 @@ import pyproject_metadata
 import kernelkiln
 from kernelkiln._errors import KilnError, ProjectError
 from kernelkiln._files import replacing
+from kernelkiln.build._tags import Tags, machine
+from kernelkiln.build._version import release_version
 from kernelkiln.project._model import Project
 
 _RUNTIME = Path(kernelkiln.__file__).parent / "runtime"
 _LAUNCHERS = Path(__file__).parent / "launchers"
 _EXPORTS = "from ._kiln import *  # noqa: F403"
-# The launcher is linked against glibc 2.17, and the binaries against no library at all.
-_PLATFORMS = ("manylinux_2_17", "manylinux2014")
 _EARLIEST_ZIP_TIME = (1980, 1, 1, 0, 0, 0)
 
 
-def read_metadata(project: Project) -> pyproject_metadata.StandardMetadata:
+def read_metadata(
+    project: Project, version_suffix: str = "", git_hash: bool = False
+) -> pyproject_metadata.StandardMetadata:
     try:
         metadata = pyproject_metadata.StandardMetadata.from_pyproject(
             project.document, project.root, allow_extra_keys=False
@@ -35,6 +37,7 @@ def read_metadata(project: Project) -> pyproject_metadata.StandardMetadata:
         raise ProjectError(f"{project.file}: {error}") from None
     if metadata.version is None:
         raise ProjectError(f"{project.file}: project.version must be given, not dynamic")
+    metadata.version = release_version(metadata.version, project.root, version_suffix, git_hash)
     return metadata
 
 
@@ -43,22 +46,22 @@ def package_files(project: Project, host: str, manifest: Mapping[str, bytes]) ->
     launcher = _LAUNCHERS / f"{host}.abi3.so"
     if not launcher.exists():
         raise KilnError(f"this installation has no launcher for {host}. Install kernelkiln again.")
-    files = own_files(project)
+    files = {name: path.read_bytes() for name, path in own_paths(project).items()}
     files["__init__.py"] = _with_exports(files.get("__init__.py", b""), project)
     files |= {f"_kiln/{path.name}": path.read_bytes() for path in _RUNTIME.glob("*.py")}
     files["_kiln/_launcher.abi3.so"] = launcher.read_bytes()
     return files | {f"_kiln/data/{path}": data for path, data in manifest.items()}
 
 
-def own_files(project: Project) -> dict[str, bytes]:
+def own_paths(project: Project) -> dict[str, Path]:
     """What is in the folder named after the package, at the root or under src/."""
-    files = {}
-    for folder in project.root / project.package, project.root / "src" / project.package:
+    files, root = {}, project.root.resolve()
+    for folder in root / project.package, root / "src" / project.package:
         for path in folder.rglob("*"):
             parts = path.relative_to(folder).parts
             skipped = any(part[0] == "." or part in ("__pycache__", "_kiln") for part in parts)
             if path.is_file() and not skipped:
-                files["/".join(parts)] = path.read_bytes()
+                files["/".join(parts)] = path
     return files
 
 
@@ -84,34 +87,37 @@ def _with_exports(source: bytes, project: Project) -> bytes:
 def write_wheel(
     project: Project,
     metadata: pyproject_metadata.StandardMetadata,
-    host: str,
+    tags: Tags,
     package: Mapping[str, bytes],
     folder: Path,
 ) -> Path:
     stem = f"{project.package}-{metadata.version}"
-    platforms = [f"{platform}_{host}" for platform in _PLATFORMS]
-    described = {
-        "METADATA": metadata.as_rfc822().as_bytes(),
-        "WHEEL": _wheel_file(platforms),
-        **_entry_points(metadata),
-    }
-    for file in metadata.license_files or ():
-        described[f"licenses/{file.as_posix()}"] = (project.root / file).read_bytes()
+    described = {**metadata_files(project, metadata), "WHEEL": _wheel_file(tags)}
     files = {f"{project.package}/{path}": package[path] for path in sorted(package)}
     files |= {f"{stem}.dist-info/{path}": described[path] for path in sorted(described)}
     files[f"{stem}.dist-info/RECORD"] = _record(files, f"{stem}.dist-info/RECORD")
-    wheel = folder / f"{stem}-cp311-abi3-{'.'.join(sorted(platforms))}.whl"
+    wheel = folder / f"{stem}-{tags}.whl"
     with replacing(wheel) as scratch, zipfile.ZipFile(scratch, "w") as archive:
         for path, data in files.items():
             entry = zipfile.ZipInfo(path, _EARLIEST_ZIP_TIME)
-            entry.external_attr = (0o100755 if path.endswith(".so") else 0o100644) << 16
+            entry.external_attr = (0o100755 if machine(data) else 0o100644) << 16
             archive.writestr(entry, data, zipfile.ZIP_DEFLATED, compresslevel=3)
     return wheel
 
 
-def _wheel_file(platforms: list[str]) -> bytes:
+def metadata_files(
+    project: Project, metadata: pyproject_metadata.StandardMetadata
+) -> dict[str, bytes]:
+    """The files of .dist-info that are known before anything is compiled."""
+    files = {"METADATA": metadata.as_rfc822().as_bytes(), **_entry_points(metadata)}
+    for file in metadata.license_files or ():
+        files[f"licenses/{file.as_posix()}"] = (project.root / file).read_bytes()
+    return files
+
+
+def _wheel_file(tags: Tags) -> bytes:
     lines = ["Wheel-Version: 1.0", f"Generator: kernelkiln {kernelkiln.__version__}"]
-    lines += ["Root-Is-Purelib: false", *(f"Tag: cp311-abi3-{each}" for each in platforms)]
+    lines += ["Root-Is-Purelib: false", *(f"Tag: {each}" for each in tags.each())]
     return "".join(f"{line}\n" for line in lines).encode()
 
 

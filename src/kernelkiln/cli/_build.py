@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from kernelkiln.cli._output import print_json, print_table, progress
+from kernelkiln.cli._toolchain import Dev, Locked, show_steps
 
 
 def init(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
@@ -29,11 +30,22 @@ def build(
         int | None, typer.Option("--jobs", "-j", min=1, help="Default: one for each core.")
     ] = None,
     cache: Annotated[bool, typer.Option(help="Use what earlier builds compiled.")] = True,
+    toolchain: Annotated[
+        list[str] | None,
+        typer.Option(metavar="[TARGET=]RECIPE", help="Compile with this Triton. May be repeated."),
+    ] = None,
+    dev: Dev = False,
+    locked: Locked = False,
+    version_suffix: Annotated[str, typer.Option(help="Such as rc1, .dev3 or +cu128.")] = "",
+    git_hash: Annotated[
+        bool, typer.Option("--git-hash", help="Add the commit to the version.")
+    ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
     """Compile a project's kernels into a wheel. No GPU is needed."""
     from kernelkiln.build._build import build_wheel
 
+    show_steps()
     with progress("compiling") as advance:
         result = build_wheel(
             project,
@@ -42,6 +54,11 @@ def build(
             keep_ir=keep_ir,
             jobs=jobs,
             cache=cache,
+            toolchains=toolchain or (),
+            dev=dev,
+            locked=locked,
+            version_suffix=version_suffix,
+            git_hash=git_hash,
             progress=advance,
         )
     if as_json:

@@ -88,7 +88,9 @@ class Pool:
     """Workers for one project and one toolchain. Each thread that calls at once gets its own."""
 
     def __init__(self, sources: Sources, toolchain: Toolchain | None, reuse: bool = True) -> None:
-        self.sources, self.toolchain, self.reuse = sources, toolchain, reuse
+        self.sources, self.toolchain = sources, toolchain
+        # Under `toolchain coverage`, a cached kernel would make the compiler's lines look unused.
+        self.reuse = reuse and "KERNELKILN_COVERAGE" not in os.environ
         self.environment = {key: value for key, value in os.environ.items() if key not in _DROPPED}
         self.environment |= {"PYTHONHASHSEED": "0", **(toolchain.environment if toolchain else {})}
         self.cache = Cache(f"compiled-{toolchain.id[:16]}" if toolchain else "compiled")
