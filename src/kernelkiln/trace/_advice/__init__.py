@@ -1,0 +1,1 @@
+"""From measurements to what to do about them: rooflines, fusions and findings."""

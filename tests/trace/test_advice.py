@@ -1,0 +1,170 @@
+"""Findings on the recorded Llama traces, and on small traces with one fault each."""
+
+import json
+
+import pytest
+
+from kernelkiln import trace
+
+from .samples import call, event, kernel, launched, load, needs_shared, op, pick, recorded
+
+
+def fusions(result):
+    return {row["function"]: row for row in result["findings"] if row["kind"] == "fusion"}
+
+
+@needs_shared
+def test_eager_llama_should_fuse_cross_entropy_first():
+    found = fusions(trace.load(recorded("llama_train_eager")).advise())
+    assert list(found) == [
+        f"kiln_ops.{name}" for name in ("cross_entropy", "rms_norm", "apply_rope", "swiglu")
+    ]
+    # Three steps of four layers: two norms in each and a last one, and rope on q and on k.
+    assert [int(row["evidence"].split()[0]) for row in found.values()] == [3, 27, 24, 12]
+
+
+@needs_shared
+def test_the_predicted_saving_is_near_what_fusing_by_compiler_saved():
+    eager, compiled = (trace.load(recorded(f"llama_train_{how}")) for how in ("eager", "compiled"))
+    predicted = sum(row["saving_per_step_us"] for row in fusions(eager.advise()).values())
+
+    def small_kernels(loaded):
+        rows = loaded.kernels()["kernels"]
+        kept = ("nvjet", "cudnn", "multi_tensor")
+        return sum(row["total_us"] for row in rows if not any(k in row["name"] for k in kept)) / 3
+
+    assert predicted == pytest.approx(small_kernels(eager) - small_kernels(compiled), rel=0.3)
+
+
+@needs_shared
+def test_eager_decoding_is_launch_bound():
+    result = trace.load(recorded("llama_decode_eager")).advise()
+    assert result["verdict"][0]["verdict"] == "launch-bound"
+    assert result["findings"][0]["kind"] == "launch_bound"
+
+
+@needs_shared
+@pytest.mark.parametrize("name", ["llama_train_compiled", "llama_train_liger"])
+def test_what_is_fused_already_is_not_advised(name):
+    assert fusions(trace.load(recorded(name)).advise()) == {}
+
+
+@needs_shared
+def test_shapes_are_exported_for_tune(tmp_path):
+    trace.load(recorded("llama_train_eager")).shapes(tmp_path / "shapes.json")
+    document = json.loads((tmp_path / "shapes.json").read_text())
+    assert document["format"] == 1
+    shapes = document["shapes"]
+    assert shapes["rms_norm"] == [{"dtype": "bf16", "rows": 4096, "cols": 2048, "calls": 27}]
+    assert shapes["cross_entropy"] == [{"dtype": "bf16", "rows": 4096, "cols": 128256, "calls": 3}]
+    assert {"dtype": "bf16", "M": 4096, "N": 128256, "K": 2048, "calls": 3} in shapes["matmul"]
+    assert "silu" not in shapes
+
+
+def chain(names, shape=(4800, 1000)):
+    events = []
+    for n, name in enumerate(names.split()):
+        inputs = {"Input Dims": [shape] * 2, "Input type": ["c10::Half"] * 2} if shape else {}
+        events += [op(f"aten::{name}", 1 + 5 * n, 4, **inputs)]
+        events += launched(f"{name}_kernel", 2 + 5 * n, 100 + 50 * n, 50)
+    return events
+
+
+@pytest.mark.parametrize(
+    ("names", "function", "kernels", "passes"),
+    [
+        ("to pow mean add rsqrt mul to mul", "rms_norm", 8, 2),
+        ("mean sub pow mean add sqrt div mul add", "layer_norm", 9, 2),
+        ("mul neg cat mul add", "apply_rope", 5, 2),
+        ("silu linear mul", "swiglu", 2, 3),
+        ("gelu mul", "geglu", 2, 3),
+        ("mul pow mul add mul tanh add mul", "gelu", 8, 2),
+        ("add layer_norm", "add_layer_norm", 2, 4),
+        ("add rms_norm", "add_rms_norm", 2, 4),
+        ("log_softmax nll_loss", "cross_entropy", 2, 1),
+    ],
+)
+def test_a_fused_chain_costs_its_bytes_over_the_bandwidth(
+    tmp_path, names, function, kernels, passes
+):
+    found = fusions(load(tmp_path, chain(f"linear {names} linear")).advise())
+    # One pass is 9.6 MB at 80% of 4800 GB/s, and a kernel takes 2 us to start and finish.
+    expected = 50 * kernels - (2 + 2.5 * passes)
+    assert pick(found.values(), "function", "saving_us", "estimate") == [
+        (f"kiln_ops.{function}", expected, True)
+    ]
+
+
+def test_unfused_attention_keeps_the_time_of_its_products(tmp_path):
+    (row,) = fusions(load(tmp_path, chain("matmul div add softmax to matmul")).advise()).values()
+    assert (row["function"], row["saving_us"]) == ("kiln_ops.scaled_dot_product_attention", 200)
+
+
+def test_a_broken_chain_is_not_advised(tmp_path):
+    assert fusions(load(tmp_path, chain("pow mean sort add rsqrt mul")).advise()) == {}
+
+
+def test_without_shapes_a_fusion_is_still_found_and_the_option_is_named(tmp_path):
+    result = load(tmp_path, chain("silu mul", shape=None)).advise()
+    assert fusions(result)["kiln_ops.swiglu"]["saving_us"] == 50
+    assert any("record_shapes=True" in note for note in result.notes)
+
+
+def pause(*during):
+    """The device is idle from 110 us to 5110 us."""
+    return [*launched("a", 1, 10, 100), *during, *launched("b", 5105, 5110, 100)]
+
+
+@pytest.mark.parametrize(
+    ("events", "kind", "saving", "evidence"),
+    [
+        (pause(op("compile_fx (dynamo_timed)", 110, 4995)), "compile", 4995, "compile_fx"),
+        (
+            pause(event("python_function", "triton/runtime/autotuner.py(1): _bench", 50, 5000)),
+            "compile",
+            4940,
+            "autotuner",
+        ),
+        (pause(op("enumerate(DataLoader)#_Iter.__next__", 200, 4900)), "data_loader", 4900, "enum"),
+        (
+            pause(op("aten::item", 20, 95), call("cudaStreamSynchronize", 21, 92, 5)),
+            "synchronisation",
+            5000,
+            "aten::item",
+        ),
+        (pause(event("python_function", "a.py(1): plot", 9, 5000)), "host_code", 5000, "plot"),
+        (
+            [one for n in range(11) for one in launched("k", 1 + 20 * n, 5 + 20 * n, 2)],
+            "launch_bound",
+            180,
+            "10 of 11",
+        ),
+        (
+            [
+                kernel("k", 1, 30),
+                kernel("Memcpy HtoD (Pageable -> Device)", 21, 50, cat="gpu_memcpy"),
+            ],
+            "pageable_copy",
+            40,
+            "1 pageable",
+        ),
+        (
+            [kernel("k", 1, 100), kernel("ncclDevKernel_AllGather", 91, 50, stream=8)],
+            "communication",
+            40,
+            "40 us of 50 us",
+        ),
+    ],
+)
+def test_each_stall_is_found_and_measured(tmp_path, events, kind, saving, evidence):
+    first, *others = load(tmp_path, events).advise()["findings"]
+    assert (first["kind"], first["saving_us"]) == (kind, saving)
+    assert evidence in first["evidence"]
+    assert first["next_step"]
+    assert saving + sum(row["saving_us"] for row in others) <= 5000, "no time is counted twice"
+
+
+def test_a_device_that_is_kept_busy_gets_no_advice(tmp_path):
+    events = [one for n in range(5) for one in launched("k", 1 + 3 * n, 20 + 100 * n, 100)]
+    result = load(tmp_path, events).advise()
+    assert (result["verdict"][0]["verdict"], list(result["findings"])) == ("compute-bound", [])
