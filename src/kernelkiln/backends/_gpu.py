@@ -12,7 +12,6 @@ from kernelkiln._errors import KilnError
 from kernelkiln.compiler import _triton
 from kernelkiln.compiler._records import Job, Launch, Slot
 
-
 ExternLibs = Callable[[Iterable[str], Job], dict[str, str]]
 
 

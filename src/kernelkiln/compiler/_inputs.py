@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from kernelkiln.compiler._backend import backend
+from kernelkiln.compiler._hints import _registry
 
 _HASHED_BYTES = 4 * 2**20
 _INSTALLED = (sys.prefix + os.sep, sys.base_prefix + os.sep)
@@ -92,22 +93,23 @@ class Watch:
 
 @functools.cache
 def compiler_files(name: str) -> list[str]:
-    """The code that decides a back end's binaries: its own, ours, Triton's and llvmlite's."""
-    own = Path(sys.modules[type(backend(name)).__module__].__file__ or "")
+    """The code that decides a back end's binaries: its own, its hints', ours and Triton's."""
     package = Path(__file__).parents[1]
-    files = [own, *(package / "backends").glob("*.py"), package / "runtime" / "_fingerprint.py"]
-    folders = [
-        package / "compiler",
-        *([own.parent] if (own.parent / "__init__.py").exists() else []),
-    ]
+    modules = {type(backend(name)).__module__, *_registry.modules(name)}
+    own = {Path(file) for each in modules if (file := getattr(sys.modules[each], "__file__", None))}
+    files = [*own, *(package / "backends").glob("*.py"), package / "runtime" / "_fingerprint.py"]
+    folders = {package / "compiler"}
+    folders.update(file.parent for file in own if (file.parent / "__init__.py").exists())
+    if not all(file.is_relative_to(package) for file in own):
+        folders.add(package / "backends")  # A vendor's back end may hand its work to one of ours.
     for library in "triton", "llvmlite":
         spec = importlib.util.find_spec(library)
-        folders += map(Path, (spec and spec.submodule_search_locations) or ())
+        folders.update(map(Path, (spec and spec.submodule_search_locations) or ()))
     for folder in folders:
         for parent, children, names in os.walk(folder):
             children[:] = set(children) - {"__pycache__", "include", "tests"}
             files += [Path(parent, each) for each in names]
-    return sorted(map(str, files))
+    return sorted(set(map(str, files)))
 
 
 def compiler_variables(environment: Mapping[str, str]) -> dict[str, str]:
@@ -118,4 +120,5 @@ def compiler_variables(environment: Mapping[str, str]) -> dict[str, str]:
 
 def compiler_identity(name: str) -> str:
     stamps = [stamp(file, {}) for file in compiler_files(name)]
-    return _digest(repr([stamps, compiler_variables(os.environ)]).encode())
+    tables = [point.value for point in _registry.registrations() if point.name == name]
+    return _digest(repr([stamps, tables, compiler_variables(os.environ)]).encode())

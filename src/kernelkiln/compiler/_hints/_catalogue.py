@@ -44,17 +44,18 @@ CONTRADICTIONS = (
 )
 
 
-def grammar(hint: Hint) -> Grammar:
-    if hint.name in STANDARD:
-        return STANDARD[hint.name]
+def hooked_places(hint: Hint) -> tuple[str, ...]:
     hooks = {
         "assignment": hint.statement,
         "load": hint.load or hint.loaded or hint.statement,
         "store": hint.store or hint.statement,
         "loop": hint.loop,
     }
-    places = tuple(place for place, hook in hooks.items() if hook or hint.unsupported)
-    return Grammar(places, hint.values)
+    return tuple(place for place, hook in hooks.items() if hook or hint.unsupported)
+
+
+def grammar(hint: Hint) -> Grammar:
+    return STANDARD.get(hint.name) or Grammar(hooked_places(hint), hint.values)
 
 
 def describe_values(values: Sequence[int]) -> str:

@@ -85,6 +85,8 @@ class Hint:
     """By a stage's name: takes the stage's output, and returns what is to stand for it."""
     check: Callable[[Use, Binary], None] | None = None
     """Sees the finished binary, and may still refuse."""
+    fallback: str | None = None
+    """If given, a kernel that does not compile with the hint goes without it, for this reason."""
     unsupported: str | None = None
     """Why the hint is not applicable on this back end, for a row that has no hooks."""
 

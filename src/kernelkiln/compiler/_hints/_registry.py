@@ -1,6 +1,8 @@
 """Finds a back end's handler: the tables that packages register under its name."""
 
 import functools
+import inspect
+import sys
 from collections.abc import Mapping, Sequence
 from importlib.metadata import EntryPoint, entry_points
 
@@ -27,6 +29,18 @@ def handler(backend: str) -> Mapping[str, Hint]:
                 )
             hints[hint.name], owners[hint.name] = hint, point.value
     return hints
+
+
+def modules(backend: str) -> set[str]:
+    """The modules that hold a back end's tables and their hooks, which are imported by now."""
+    hooks = [
+        hook
+        for hint in handler(backend).values()
+        for hook in (*vars(hint).values(), *hint.stages.values())
+        if inspect.isfunction(hook)
+    ]
+    tables = (point.module for point in registrations() if point.name == backend)
+    return {*tables, *(hook.__module__ for hook in hooks if hook.__module__ in sys.modules)}
 
 
 def _table(point: EntryPoint) -> Sequence[Hint]:

@@ -1,0 +1,70 @@
+"""What hints mean on AMD GPUs."""
+
+from typing import Any
+
+from kernelkiln.compiler._hints import _hooks, _pipelining, _staging
+from kernelkiln.compiler._hints._declaration import Access, Hint, NotApplicable, Use
+
+# LDS for one workgroup, in KiB.
+_FITS = _staging.fitting(
+    {"gfx950": 160}
+    | dict.fromkeys(("gfx90a", "gfx942", "gfx1100", "gfx1101", "gfx1200", "gfx1201"), 64)
+)
+_WITH_DIRECT_LOADS = "gfx942", "gfx950"
+
+
+def _tag(use: Use, access: Access) -> None:
+    if use.target.arch not in _WITH_DIRECT_LOADS:
+        raise NotApplicable(
+            f"Triton copies straight into LDS only on {', '.join(_WITH_DIRECT_LOADS)}"
+        )
+    _hooks.tag(use, access)
+
+
+def _stage_loads(use: Use, module: Any) -> Any:
+    """A wave must write one unbroken run of LDS, so the addresses get a layout of their own."""
+    from triton._C.libtriton import amd, ir
+
+    from kernelkiln.compiler import _triton
+
+    module = _staging.stage_loads(use, module)
+    manager = ir.pass_manager(module.context)
+    amd.passes.ttgpuir.add_coalesce_async_copy(manager, use.target.arch)
+    manager.run(module, "kernelkiln")
+    tidied = _triton.parse_module(str(module), module.context)
+    _triton.run_passes(tidied, ["ttgpuir.remove_layout_conversions"])
+    return tidied if _summing_layouts(tidied) == _summing_layouts(module) else module
+
+
+def _summing_layouts(module: Any) -> list[str]:
+    """The layouts that decide in which order floats are added."""
+    ops: list[Any] = []
+    module.walk(ops.append)
+    sums = (op for op in ops if op.get_name() in ("tt.reduce", "tt.scan", "tt.dot"))
+    return [str(op.get_operand(0).get_type()) for op in sums]
+
+
+def _staged(name: str) -> Hint:
+    stages = {"ttgir": _stage_loads}
+    return Hint(name, loaded=_tag, stages=stages, check=_FITS, fallback=_staging.TOO_NARROW)
+
+
+# Triton turns .cg on a load, and .cs on a store, into AMD's non-temporal flag.
+_BYPASS, _STREAM = _hooks.setting("cache_modifier", ".cg"), _hooks.setting("cache_modifier", ".cs")
+_INDEPENDENT = {"ttir": _pipelining.check_independent}
+_NO_PRIORITY = "Triton has no eviction priorities for AMD. `streaming` is the nearest"
+
+HINTS = (
+    _staged("shared_memory"),
+    _staged("dma"),
+    Hint("evict_first", unsupported=_NO_PRIORITY),
+    Hint("evict_last", unsupported="Triton has no eviction priorities for AMD"),
+    Hint("cache_global", load=_BYPASS, store=_BYPASS),
+    Hint("streaming", load=_BYPASS, store=_STREAM),
+    Hint("num_stages", loop=_pipelining.num_stages, stages=_INDEPENDENT, check=_FITS),
+    Hint("multibuffer", loop=_pipelining.multibuffer, stages=_INDEPENDENT, check=_FITS),
+    Hint("unroll", loop=_hooks.unroll, check=_FITS),
+    Hint("warp_specialize", unsupported="Triton specialises warps only on NVIDIA GPUs"),
+    Hint("multiple_of", statement=_hooks.multiple_of),
+    Hint("contiguous", statement=_hooks.contiguous),
+)
