@@ -32,6 +32,11 @@ static const char *supported_archs(void) {
 static const char *supported_archs(void) { return "aarch64"; }
 #endif
 
+/* Waking a team costs a few microseconds, and more for each member. */
+#define TEAM_NANOSECONDS 3500.0
+#define MEMBER_NANOSECONDS 400.0
+#define CHUNK_NANOSECONDS 4000
+
 static pthread_key_t arena_key;
 static void make_arena_key(void) { pthread_key_create(&arena_key, free); }
 
@@ -120,7 +125,9 @@ static const char *spread(kk_kernel *kernel, const kk_call *call, int64_t first,
   all.size = size = last - first < size ? last - first : size;
   all.failure = NULL;
   int64_t each = (last - first) / size, extra = (last - first) % size;
-  all.chunk = (each + 7) / 8;
+  /* Eight chunks a share even the load out, but claiming one moves a cache line between cores. */
+  int64_t least = CHUNK_NANOSECONDS / __atomic_load_n(&kernel->cost, __ATOMIC_RELAXED) + 1;
+  all.chunk = (each + 7) / 8 > least ? (each + 7) / 8 : least;
   for (int member = 0; member < size; member++) {
     atomic_init(&all.shares[member].next, first);
     all.shares[member].end = first += each + (member < extra);
@@ -128,10 +135,6 @@ static const char *spread(kk_kernel *kernel, const kk_call *call, int64_t first,
   kk_run_team(work, &all, size);
   return all.failure;
 }
-
-/* Waking a team costs a few microseconds, and more for each member. */
-#define TEAM_NANOSECONDS 8000.0
-#define MEMBER_NANOSECONDS 500.0
 
 static int threads_for(const kk_kernel *kernel, int64_t programs) {
   double expected = (double)__atomic_load_n(&kernel->cost, __ATOMIC_RELAXED) * programs;
