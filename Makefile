@@ -1,0 +1,48 @@
+# Each target makes .venv and installs what it needs there first.
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+PYTEST := $(BIN)/python -m pytest -q
+OLDEST_TRITON := 3.6.0
+
+.PHONY: demo test test-gpu lint ops
+
+demo: .venv/.package
+	$(BIN)/kernelkiln demo
+
+# Everything on the newest Triton, then what depends on its version on the oldest.
+test: .venv/.tests .venv/.oldest
+	$(PYTEST) -n auto --dist loadfile
+	PYTHONPATH="$(CURDIR)/.venv/triton-oldest" $(PYTEST) -n auto --dist loadfile -m triton_versions
+
+# Every test that needs an NVIDIA GPU.
+test-gpu: .venv/.tests
+	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'PyTorch sees no GPU'"
+	$(PYTEST) -m gpu
+
+lint: .venv/.tests
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+ops: .venv/.tests
+	rm -rf ops/dist
+	$(BIN)/kernelkiln build ops
+	$(PIP) --force-reinstall --no-deps ops/dist/*.whl
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+# Installing compiles the launcher, so a change to its sources installs again.
+.venv/.package: pyproject.toml hatch_build.py $(wildcard src/kernelkiln/runtime/native/*) | $(BIN)/python
+	$(PIP) --editable .
+	touch $@
+
+.venv/.tests: requirements-dev.txt | .venv/.package
+	$(PIP) --requirement requirements-dev.txt
+	touch $@
+
+.venv/.oldest: | $(BIN)/python
+	$(PIP) --no-deps --upgrade --target .venv/triton-oldest triton==$(OLDEST_TRITON)
+	touch $@
