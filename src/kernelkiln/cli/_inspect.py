@@ -36,11 +36,15 @@ def inspect(
 def _print_kernel(kernel: dict[str, Any]) -> None:
     parameters = ", ".join(f"{name}: {type}" for name, type in kernel["parameters"].items())
     print(f"\n{kernel['name']}({parameters})")
-    variants = {
-        (form["variant"], form["when"] or "always", _settings(form)): None
-        for form in kernel["forms"]
-    }
-    print_table(["variant", "when", "with"], sorted(variants))
+    variants: dict[tuple[int, str, str], dict[str, None]] = {}
+    for form in kernel["forms"]:
+        row = form["variant"], form["when"] or "always", _settings(form)
+        variants.setdefault(row, {})[form["target"].partition(":")[0]] = None
+    # A tuned variant has a row for each rule. The sort is stable, so they stay in their order.
+    rows = sorted(variants, key=lambda row: row[0])
+    print_table(
+        ["variant", "when", "with", "on"], [[*row, " ".join(variants[row])] for row in rows]
+    )
     print()
     print_table(
         ["target", "dtype", "variant", *_FIGURES, "form"],
