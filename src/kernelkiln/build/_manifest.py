@@ -32,17 +32,33 @@ def manifest_files(
     kernels: Iterable[tuple[Kernel, Function]],
     built: Sequence[Built],
     targets: Mapping[str, Mapping[str, str | None]],
+    functions: Mapping[str, Function] | None = None,
 ) -> dict[str, bytes]:
-    """Each file by its path. `targets` gives each target's Triton version and toolchain."""
+    """Each file by its path. `targets` gives each target's Triton version and toolchain.
+
+    `functions` are by their spelling in the project, for those that are passed as constants.
+    """
     files: dict[str, bytes] = {}
     by_kernel: dict[str, list[Built]] = {}
     for each in built:
         by_kernel.setdefault(each[0].kernel.name, []).append(each)
     index = {}
+    by_function: dict[str, list[str]] = {}
     for kernel, function in sorted(kernels, key=lambda pair: pair[0].name):
         index[kernel.name] = kernel.dtypes
         _add_kernel(files, kernel, function, by_kernel.get(kernel.name, []))
+        by_function.setdefault(function.name, []).append(kernel.name)
     backends = sorted({target.partition(":")[0] for target in targets})
+    # Only `serve` reads this, so that it costs `load` nothing.
+    files["functions.json"] = _json(
+        {
+            "kernels": by_function,
+            "fingerprints": {
+                spelling: each.fingerprint for spelling, each in sorted((functions or {}).items())
+            },
+            "options": {each: sorted(backend(each).options) for each in backends},
+        }
+    )
     files["manifest.json"] = _json(
         {
             "format": FORMAT,
@@ -84,6 +100,9 @@ def _add_kernel(
             "grid": kernel.grid,
             "extents": dict(sorted(kernel.extents.items())),
             "variants": len(kernel.variants),
+            "constants": sorted(
+                {k for v in kernel.variants for k in v.values if v.values[k] != {"none": True}}
+            ),
             "tables": tables,
             "function": {
                 "name": function.name,
@@ -153,10 +172,13 @@ def launch_record(binary: Binary, parameters: Sequence[str], file: str) -> dict[
 
 
 def _record(entry: Entry, form: Form, file: str) -> dict[str, Any]:
-    unit = entry.unit
+    unit, variant = entry.unit, entry.variant
     return {
-        "variant": entry.variant.number,
-        "when": entry.variant.when,
+        "variant": variant.number,
+        "when": variant.when,
+        "condition": _expressions.assemble(variant.when, [*entry.kernel.args], variant.integers())
+        if variant.when
+        else None,
         "types": dict(unit.types),
         "constants": {key: _constant(unit.constants[key]) for key in sorted(unit.constants)},
         "options": dict(sorted(unit.options.items())),

@@ -14,10 +14,10 @@ from kernelkiln._errors import KilnError
 from kernelkiln.compiler._backend import backend, expand_target
 from kernelkiln.compiler._records import Target
 from kernelkiln.compiler._sources import Libraries
-from kernelkiln.jit._host_driver import host_driver
 from kernelkiln.jit._launches import Launches
 from kernelkiln.runtime import _devices
 from kernelkiln.runtime._calls import Patch
+from kernelkiln.runtime._host_driver import host_driver
 
 _HOST_MEMORY = 1  # DLPack's device type
 
@@ -39,7 +39,7 @@ class Activation:
             if sys.modules.setdefault(name, stubs) is stubs:
                 self._undo.callback(sys.modules.pop, name, None)
         if self._driver.device_type == _HOST_MEMORY:
-            self._undo.enter_context(host_driver(first))
+            self._undo.enter_context(host_driver(first.backend, first.arch))
         self._undo.enter_context(Patch(JITFunction, "run", self._replacement))
         # Triton's stored timings are keyed by its own compiler, and are not for our binaries.
         self._undo.enter_context(Patch(Autotuner, "check_disk_cache", lambda _: _tune_afresh))

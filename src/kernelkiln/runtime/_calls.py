@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from . import _frameworks, _launcher, _types  # noqa: F401
@@ -12,26 +12,45 @@ Binder = Callable[..., tuple[tuple[Any, ...], dict[str, Any]]]
 
 
 def binder(function: Any) -> Binder:
-    """Turns a call's arguments into each parameter's value, in order, and the compile options.
+    """Turns a call's arguments into each parameter's value, in order, and the compile options."""
+    bind: Binder = define(function, [f"return {values_of(function)}, _options_"])
+    return bind
 
-    A generated `def` does that ten times faster than `inspect`. Only parameter names go into it.
+
+def values_of(function: Any) -> str:
+    return f"({''.join(f'{name}, ' for name in function.arg_names)})"
+
+
+def define(
+    function: Any,
+    body: Sequence[str],
+    scope: Mapping[str, Any] | None = None,
+    *,
+    first: Sequence[str] = (),
+    optional: bool = False,
+) -> Any:
+    """A Python function with the parameters of a jit function, and `**_options_`.
+
+    A generated `def` reads a call ten times faster than `inspect`. Only parameter names go into
+    its text. `first` are more parameters, and `optional` makes every missing argument None.
     """
-    listed: list[str] = []
+    listed = [*first, "/"] if first else []
     defaults = {}
     for name, parameter in function.signature.parameters.items():
         starred = any(each.startswith("*") for each in listed)
         if parameter.kind is parameter.KEYWORD_ONLY and not starred:
             listed.append("*")
-        if parameter.default is not parameter.empty:
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            listed.append(f"*{name}")
+        elif parameter.default is not parameter.empty:
             defaults[name] = parameter.default
-        star = "*" if parameter.kind is parameter.VAR_POSITIONAL else ""
-        listed.append(f"{name}=_defaults_[{name!r}]" if name in defaults else star + name)
-    values = "".join(f"{name}, " for name in function.arg_names)
-    scope: dict[str, Any] = {"_defaults_": defaults}
-    exec(f"def bind({', '.join([*listed, '**_options_'])}): return ({values}), _options_", scope)
-    bind: Binder = scope["bind"]
-    bind.__qualname__ = function.__name__
-    return bind
+            listed.append(f"{name}=_defaults_[{name!r}]")
+        else:
+            listed.append(f"{name}=None" if optional else name)
+    names = {**(scope or {}), "_defaults_": defaults}
+    exec("\n    ".join([f"def _made_({', '.join([*listed, '**_options_'])}):", *body]), names)
+    names["_made_"].__qualname__ = function.__name__
+    return names["_made_"]
 
 
 def plain(value: Any) -> Any:
@@ -77,33 +96,41 @@ def parameter_type(parameter: Any, value: Any) -> str:
     return annotated or value_type(value, parameter.is_const)
 
 
+class Layer:
+    """The order of patches, from the inside out, whichever came first."""
+
+    COMPILE, SERVE, RECORD = range(3)
+
+
 class Patch:
     """Replaces an attribute until `undo`. Patches of one attribute may be undone in any order.
 
     `wrap(previous)` makes the replacement. Also a context manager.
     """
 
-    def __init__(self, owner: type, name: str, wrap: Callable[[Any], Any]) -> None:
-        self._owner, self._name, self._wrap = owner, name, wrap
+    def __init__(
+        self, owner: type, name: str, wrap: Callable[[Any], Any], layer: int = Layer.COMPILE
+    ) -> None:
+        self._owner, self._name, self._entry = owner, name, (layer, wrap, object())
         # The list is kept on the patched class, where every wheel's copy of this module finds it.
         self._key = f"_kernelkiln_patches_v1_{name}"
         if self._key not in vars(owner):
             setattr(owner, self._key, [getattr(owner, name)])
-        vars(owner)[self._key].append(wrap)
+        vars(owner)[self._key].append(self._entry)
         self._install()
 
     def _install(self) -> None:
-        current, *wraps = vars(self._owner)[self._key]
-        for wrap in wraps:
+        current, *entries = vars(self._owner)[self._key]
+        for _, wrap, _ in sorted(entries, key=lambda entry: entry[0]):
             current = wrap(current)
         setattr(self._owner, self._name, current)
-        if not wraps:
+        if not entries:
             delattr(self._owner, self._key)
 
     def undo(self) -> None:
         stack = vars(self._owner).get(self._key, [])
-        if self._wrap in stack:
-            stack.remove(self._wrap)
+        if self._entry in stack:
+            stack.remove(self._entry)
             self._install()
 
     def __enter__(self) -> Patch:

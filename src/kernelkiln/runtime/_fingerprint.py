@@ -20,11 +20,17 @@ _ABSENT = object()
 
 
 def is_jit(value: object) -> bool:
-    return any(base.__name__ == "JITCallable" for base in type(value).__mro__)
+    # Forks of Triton 3.2 have no JITCallable.
+    return any(base.__name__ in ("JITCallable", "JITFunction") for base in type(value).__mro__)
 
 
 def fingerprint(function: Any) -> str:
-    text = "\0".join(f"{name}\0{part}" for name, part in parts(function).items())
+    return combined(parts(function))
+
+
+def combined(hashes: Mapping[str, str]) -> str:
+    """The fingerprint of the function that has these `parts`."""
+    text = "\0".join(f"{name}\0{part}" for name, part in hashes.items())
     return hashlib.sha256(text.encode()).hexdigest()
 
 
@@ -42,6 +48,31 @@ def dependencies(function: Any) -> list[Any]:
     walk = _Walk()
     walk.describe(function)
     return [each for each, _ in walk.seen.values() if is_jit(each)]
+
+
+def global_constants(function: Any) -> list[tuple[dict[str, Any], str, Any]]:
+    """The scope, name and value of each global that it reaches and that is not code."""
+    return [
+        (each.__globals__, path[0], value)
+        for each in dependencies(function)
+        for path, value in outer_reads(each)
+        if path[0] not in each.fn.__code__.co_freevars
+        and not (callable(value) and type(value).__name__ != "constexpr")
+        and not isinstance(value, ModuleType)
+    ]
+
+
+def outer_reads(function: Any) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """Each dotted name that a function reads from outside itself, with its first part's value."""
+    jit = is_jit(function)
+    plain = inspect.unwrap(function.fn if jit else function)
+    cells = zip(plain.__code__.co_freevars, plain.__closure__ or (), strict=True)
+    captured = {variable: cell.cell_contents for variable, cell in cells}
+    scope = function.__globals__ if jit else plain.__globals__
+    for path in _paths(function.src if jit else _source(plain)):
+        found = captured.get(path[0], scope.get(path[0], _ABSENT))
+        if found is not _ABSENT and path[0] not in plain.__code__.co_varnames:
+            yield path, found
 
 
 def describe(value: object) -> str:
@@ -98,15 +129,8 @@ class _Walk:
         source = value.src if is_jit(value) else _source(plain)
         defaults = self.describe(plain.__defaults__)
         self.parts[name] = f"{source}\0{defaults}\0{getattr(value, 'noinline', None)}"
-        cells = zip(plain.__code__.co_freevars, plain.__closure__ or (), strict=True)
-        captured = {variable: cell.cell_contents for variable, cell in cells}
-        scope = value.__globals__ if is_jit(value) else plain.__globals__
-        for path in _paths(source):
-            if path[0] in plain.__code__.co_varnames:
-                continue
-            found = captured.get(path[0], scope.get(path[0], _ABSENT))
-            if found is not _ABSENT:
-                self._global(f"{'.'.join(path)} in {name}", found, path[1:])
+        for path, found in outer_reads(value):
+            self._global(f"{'.'.join(path)} in {name}", found, path[1:])
 
     def _global(self, label: str, found: Any, attributes: tuple[str, ...]) -> None:
         for attribute in attributes:

@@ -1,18 +1,16 @@
 """A stand-in for Triton's GPU driver, for code that asks it about the device or times a kernel."""
 
+from __future__ import annotations
+
 import contextlib
 import os
-import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
-
-from kernelkiln.compiler._records import Target
 
 _TIMING_SECONDS = 0.01
 
@@ -26,7 +24,10 @@ def _benchmark(call: Callable[[], Any], quantiles: Sequence[float] | None = None
         start = time.perf_counter()
         call()
         times.append((time.perf_counter() - start) * 1e3)
-    return np.quantile(times, quantiles).tolist() if quantiles else statistics.mean(times)
+    times.sort()
+    if quantiles:
+        return [times[round(quantile * (len(times) - 1))] for quantile in quantiles]
+    return sum(times) / len(times)
 
 
 class _Event:
@@ -38,13 +39,13 @@ class _Event:
     def record(self) -> None:
         self.time = time.perf_counter()
 
-    def elapsed_time(self, end: "_Event") -> float:
+    def elapsed_time(self, end: _Event) -> float:
         return (end.time - self.time) * 1e3
 
 
-class _HostDriver:
-    def __init__(self, target: Target) -> None:
-        self._target = GPUTarget(target.backend, target.arch, 1)
+class HostDriver:
+    def __init__(self, backend: str, arch: str) -> None:
+        self._target = GPUTarget(backend, arch, 1)
         self.utils = SimpleNamespace(get_device_properties=self._properties)
 
     @staticmethod
@@ -81,9 +82,9 @@ class _HostDriver:
 
 
 @contextlib.contextmanager
-def host_driver(target: Target) -> Iterator[None]:
+def host_driver(backend: str, arch: str) -> Iterator[None]:
     previous = driver._active  # Reading `active` would look for a GPU.
-    driver.set_active(_HostDriver(target))
+    driver.set_active(HostDriver(backend, arch))
     try:
         yield
     finally:

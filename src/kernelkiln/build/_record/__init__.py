@@ -1,0 +1,1 @@
+"""Turns the launches of a real program into a project. Private."""
