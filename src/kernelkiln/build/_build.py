@@ -125,8 +125,10 @@ def _by_host(targets: Sequence[Target]) -> dict[str, list[Target]]:
 def _keep_ir(built: Sequence[Built], folder: Path) -> None:
     for entry, forms in built:
         target, name = entry.unit.target, "_".join(filter(None, [entry.kernel.name, entry.dtype]))
+        rule = entry.variant.rule
+        variant = f"v{entry.variant.number}" + (f".rule{rule}" if rule else "")
         for place, form in enumerate(reversed(forms.forms)):
-            stem = f"{name}.v{entry.variant.number}.{f'fast{place}' if place else 'generic'}"
+            stem = f"{name}.{variant}.{f'fast{place}' if place else 'generic'}"
             for extension, text in form.binary.stages.items():
                 path = folder / f"{target.backend}-{target.arch}" / f"{stem}.{extension}"
                 write_atomically(path, text.encode())

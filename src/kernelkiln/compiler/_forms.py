@@ -17,7 +17,7 @@ def compile_unit(unit: Unit, loader: Loader) -> Forms:
     parameters = tuple(name for name, spelling in job.signature.items() if spelling != "constexpr")
     generic = compile_job(assuming(job, unit.assumes))
     forms = [Form(unit.assumes, generic, parameters)]
-    if generic.missing or "ttir" not in generic.stages:
+    if generic.missing or "ttir" not in generic.stages or _triton.VERSION < (3, 6):
         tensors = (name for name in parameters if job.signature[name][0] in "*t")
         return Forms(tuple(forms), written=tuple(tensors))
     names = _names(generic, parameters)

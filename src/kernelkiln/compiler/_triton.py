@@ -1,7 +1,11 @@
-"""Every use of Triton's internals, and every difference between its versions, from 3.6 on."""
+"""Every use of Triton's internals, and every difference between its versions, from 3.6 on.
+
+It also imports on triton-ascend's 3.2, which `_triton32` serves.
+"""
 
 import contextlib
 import functools
+import inspect
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -9,8 +13,8 @@ from types import ModuleType
 from typing import Any
 
 import triton
-from triton._C.libtriton import amd, ir, passes
-from triton.backends.compiler import GPUTarget, Language
+from triton._C.libtriton import ir, passes
+from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.compiler.errors import CompilationError, CompileTimeAssertionFailure
 
@@ -36,7 +40,8 @@ def stock_compiler(backend: str, arch: int | str, warp_size: int) -> Any:
 
 def definition(function: Any) -> tuple[str, int]:
     """The file and the line of a jit function's `def`, which is line 1 of its `src`."""
-    offset = next(i for i, line in enumerate(function.raw_src) if line.lstrip().startswith("def "))
+    lines = function.raw_src if VERSION >= (3, 6) else inspect.getsourcelines(function.fn)[0]
+    offset = next(i for i, line in enumerate(lines) if line.lstrip().startswith("def "))
     return function.fn.__code__.co_filename, function.starting_line_number + offset
 
 
@@ -60,7 +65,7 @@ def front_end(job: Job, compiler: Any, options: Any, modules: Mapping[str, Modul
     try:
         module = source.make_ir(compiler.target, options, generators, replaced, context)
     except CompilationError as error:
-        raise _located(error, job) from None
+        raise located(error, job) from None
     module.context = context
     if job.pinned:
         _pin(module, job)
@@ -88,7 +93,7 @@ def _pin(module: Any, job: Job) -> None:
         position += 0 if spelling == "constexpr" else 1 + 2 * _types.rank(spelling)
 
 
-def _located(error: CompilationError, job: Job) -> CompileError:
+def located(error: CompilationError, job: Job) -> CompileError:
     """Triton nests one error for each call, with lines counted from each function's `def`."""
     functions = {function.src: function for function in dependencies(job.function)}
     places: list[str] = []
@@ -131,6 +136,8 @@ def run_stages(
     `triton.compile` is not used: it hashes the whole installation first, which takes a second,
     and it writes to Triton's own cache, whose keys miss edited libraries.
     """
+    from triton.backends.compiler import Language
+
     stages: dict[str, Any] = {}
     language = Language.GLUON if job.function.is_gluon() else Language.TRITON
     compiler.add_stages(stages, options, language)
@@ -197,6 +204,8 @@ def generic_text(module: Any) -> str:
 
 def link_shared(object_code: bytes) -> bytes:
     """Link one ELF object of any architecture into a shared library, with Triton's own lld."""
+    from triton._C.libtriton import amd
+
     with tempfile.TemporaryDirectory() as folder:
         source, linked = Path(folder, "kernel.o"), Path(folder, "kernel.so")
         source.write_bytes(object_code)
@@ -205,7 +214,7 @@ def link_shared(object_code: bytes) -> bytes:
 
 
 def dtype(spelling: str) -> Any:
-    return triton.language.str_to_ty(spelling, None)
+    return triton.language.str_to_ty(spelling, *[None] * (VERSION >= (3, 6)))
 
 
 @functools.cache

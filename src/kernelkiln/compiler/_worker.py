@@ -1,6 +1,8 @@
 """A worker process: it imports Triton and the kernels, and answers requests until none come."""
 
 import os
+import re
+import shutil
 import sys
 import traceback
 from multiprocessing.connection import Connection
@@ -9,6 +11,7 @@ import msgspec
 
 from kernelkiln._errors import CompileError, KilnError
 from kernelkiln.compiler import _inputs
+from kernelkiln.compiler._backend import backend
 from kernelkiln.compiler._units import Compile, Describe, Description, Failure, Forms, Sources
 
 
@@ -25,9 +28,10 @@ class Worker:
         return self.compile(request) if isinstance(request, Compile) else self.describe(request)
 
     def describe(self, request: Describe) -> Description:
-        watch = _inputs.Watch()
         for name in request.backends:
-            watch.add(_inputs.compiler_files(name))
+            self._check_version(name)
+        watch = _inputs.Watch()
+        compilers = {name: _compiler_identity(name, watch) for name in request.backends}
         for libraries in self.loader.libraries.values():
             watch.add(libraries.inputs)
         functions, problems = {}, {}
@@ -41,10 +45,19 @@ class Worker:
             functions=functions,
             problems=problems,
             libraries={target: each.paths for target, each in self.loader.libraries.items()},
-            compilers={name: _inputs.compiler_identity(name) for name in request.backends},
+            compilers=compilers,
             triton=self.version,
             inputs=watch.inputs,
         )
+
+    def _check_version(self, name: str) -> None:
+        """A back end with a `toolchain` of its own knows which versions it works with."""
+        release = [int(part) for part in re.findall(r"\d+", self.version)[:2]]
+        if release < [3, 6] and not hasattr(backend(name), "toolchain"):
+            raise CompileError(
+                f"{name} needs Triton 3.6 or later, but would be compiled with {self.version}. "
+                f"Give it a toolchain of its own, as in --toolchain {name}=RECIPE."
+            )
 
     def compile(self, request: Compile) -> Forms:
         from kernelkiln.compiler._forms import compile_unit
@@ -57,6 +70,16 @@ class Worker:
                     "Build again, with --no-cache in the second case."
                 )
         return compile_unit(request.unit, self.loader)
+
+
+def _compiler_identity(name: str, watch: _inputs.Watch) -> str:
+    """A back end may name `programs` that it runs from PATH. Its binaries depend on those too."""
+    watch.add(_inputs.compiler_files(name))
+    identity = _inputs.compiler_identity(name)
+    for program in getattr(backend(name), "programs", ()):
+        watch.add(["$PATH", *(os.path.join(folder, program) for folder in os.get_exec_path())])
+        identity += f" {_inputs.stamp(shutil.which(program) or '', {})}"
+    return identity
 
 
 def main() -> None:

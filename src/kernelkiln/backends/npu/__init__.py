@@ -1,0 +1,1 @@
+"""Huawei Ascend, through triton-ascend."""

@@ -1,0 +1,28 @@
+"""The front end of Triton 3.2, on which triton-ascend is based. `_triton` has today's."""
+
+from collections.abc import Mapping
+from types import ModuleType
+from typing import Any
+
+from triton._C.libtriton import ir
+from triton.compiler import ASTSource
+from triton.compiler.errors import CompilationError
+
+from kernelkiln.compiler import _triton
+from kernelkiln.compiler._records import Job
+
+
+def front_end(job: Job, compiler: Any, options: Any, modules: Mapping[str, ModuleType]) -> Any:
+    """As `_triton.front_end`, but the job's guarantees about arguments go unused."""
+    context = ir.context()
+    ir.load_dialects(context)
+    compiler.load_dialects(context)
+    names = list(job.signature)
+    types = {name: spelling for name, spelling in job.signature.items() if spelling != "constexpr"}
+    constants = {names[path[0]]: value for path, value in job.constants.items()}
+    source = ASTSource(job.function, types, constants)
+    replaced = {**modules, **job.modules}
+    try:
+        return source.make_ir(options, compiler.get_codegen_implementation(), replaced, context)
+    except CompilationError as error:
+        raise _triton.located(error, job) from None
