@@ -37,6 +37,8 @@ class Roles:
     """Integers that would have to be multiples too, and of what."""
     pointers_suffice: bool = False
     """Whether some access needs none of those integers."""
+    unexplained: set[int] = field(default_factory=set)
+    """All that feeds the accesses that this analysis cannot follow, though Triton's might."""
 
 
 def roles(module: Op) -> Roles:
@@ -53,26 +55,29 @@ def roles(module: Op) -> Roles:
     largest = max((op.operands[0].type for op in accesses), key=lambda t: t.size, default=None)
     for op in accesses:
         tile = op.operands[0].type
-        if largest and (len(tile.shape) >= len(largest.shape) or tile.size * 4 >= largest.size):
-            _examine(op, graph, found)
+        large = largest and (len(tile.shape) >= len(largest.shape) or tile.size * 4 >= largest.size)
+        if large and not _examine(op, graph, found):
+            feeds = [each for each in op.operands if each.type.element in ("ptr", "i1")]
+            found.unexplained.update(*map(graph.origins, feeds))
     found.divisors = {k: v for k, v in found.divisors.items() if k not in found.unit_strides}
     return found
 
 
-def _examine(access: Op, graph: "_Graph", found: Roles) -> None:
+def _examine(access: Op, graph: "_Graph", found: Roles) -> bool:
+    """Add what would make this access wide, and say whether that was found."""
     address = access.operands[0]
     axes = [axis for axis, size in enumerate(address.type.shape) if size > 1]
     scales = {axis: graph.scale(address, axis) for axis in axes}
     axis = next((each for each in reversed(axes) if scales[each] == frozenset()), axes[-1])
     if (strides := scales[axis]) is None or len(strides) > 1:
-        return
+        return False
     found.unit_strides |= strides
     pointee = address.type.pointee.element if address.type.pointee else ""
     bits = int(digits[0]) if (digits := re.findall(r"\d+", pointee)) else 64
     lanes = VECTOR_BYTES // max(bits // 8, 1)
     alignment = _Alignment(graph, lanes, strides)
     if (needs := alignment.needs(address, axis)) is None:
-        return
+        return False
     for mask in access.operands[1:]:
         if mask.type.element == "i1" and mask.type.shape:
             needs |= alignment.mask_needs(mask, axis)
@@ -80,6 +85,7 @@ def _examine(access: Op, graph: "_Graph", found: Roles) -> None:
     found.pointers_suffice |= not needs
     for argument in needs:
         found.divisors[argument] = max(found.divisors.get(argument, 1), lanes)
+    return True
 
 
 def _through(op: Op, axis: int | None) -> Iterator[tuple[Value, int | None]]:
@@ -105,6 +111,8 @@ class _Graph:
     def __init__(self, module: Op) -> None:
         parameters = _ttir.kernel(module).regions[0][0].arguments
         self.arguments = {value: position for position, value in enumerate(parameters)}
+        # A descriptor's type is given by its text, which starts with "!".
+        self._tensors = {i for i, value in enumerate(parameters) if value.type.element[0] in "p!"}
         self.merged: dict[Value, list[Value]] = collections.defaultdict(list)
         self._scales: dict[tuple[Value, int | None], _Needs] = {}
         functions = _ttir.functions(module)
@@ -142,6 +150,10 @@ class _Graph:
 
     def pointers(self, value: Value) -> set[int]:
         """The tensors that an address may point into."""
+        return self.origins(value) & self._tensors
+
+    def origins(self, value: Value) -> set[int]:
+        """The arguments that a value is computed from, other than through memory."""
         pending, seen = [value], {value}
         while pending:
             current = pending.pop()
@@ -150,8 +162,7 @@ class _Graph:
                 sources = current.op.operands
             pending += [source for source in sources or () if source not in seen]
             seen.update(sources or ())
-        reached = seen & self.arguments.keys()
-        return {self.arguments[each] for each in reached if each.type.element[0] in "p!"}
+        return {self.arguments[each] for each in seen & self.arguments.keys()}
 
     def scale(self, value: Value, axis: int | None) -> _Needs:
         """The arguments whose product is the value's step along `axis`; None if none is."""
@@ -162,6 +173,8 @@ class _Graph:
 
     def _scale(self, value: Value, axis: int) -> _Needs:
         op = value.op
+        if op and "tt.contiguity" in op.attributes:  # A promise that it counts up in runs.
+            return frozenset()
         if value in self.merged:
             steps = [self.scale(source, axis) for source in self.merged[value]]
         elif op and op.name == "tt.make_range":
