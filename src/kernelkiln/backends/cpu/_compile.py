@@ -1,6 +1,7 @@
 """From a Triton function to a shared library: TTIR, then LLVM IR, then machine code."""
 
 import linecache
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,6 +39,8 @@ class _Options:
     arch: str
     debug: bool
     sanitize_overflow: bool
+    extern_libs: tuple[tuple[str, str], ...]
+    """A library's stubs add its file here while the kernel is being read."""
     backend_name: str = "cpu"
     num_warps: int = 1
     supported_fp8_dtypes: tuple[str, ...] = ("fp8e4nv", "fp8e5", "fp8e4b8", "fp8e5b16")
@@ -62,16 +65,23 @@ class _FrontEnd:
 
 
 def compile_job(job: Job) -> Binary:
-    arch = ARCHS[job.target.arch]
-    text, module = _optimised_ttir(job)
+    arch, name = ARCHS[job.target.arch], job.function.__name__
+    symbol = f"kiln{name}" if name in _LOADER_HOOKS else name
+    debug = bool(job.options.get("debug"))
+    options = _Options(
+        arch.name,
+        debug,
+        sanitize_overflow=debug and bool(job.options.get("sanitize_overflow", True)),
+        extern_libs=tuple(dict(job.options.get("extern_libs", ())).items()),
+    )
+    text, module = _optimised_ttir(job, options)
     try:
-        symbols = scalar_symbols(module)
-        libraries = _llvm.Libraries(job.libraries if symbols else {}, symbols)
-        fuse = bool(job.options.get("enable_fp_fusion", True))
-        source, arena = generate(module, arch, fuse, libraries.signatures)
-        name = job.function.__name__
-        symbol = f"kiln{name}" if name in _LOADER_HOOKS else name
-        optimised, code = _llvm.assemble(source, arch, libraries, ENTRY, symbol)
+        with ExitStack() as owner:
+            files = {**job.libraries, **dict(options.extern_libs)}
+            linker = _llvm.Linker(owner, files, scalar_symbols(module))
+            fuse = bool(job.options.get("enable_fp_fusion", True))
+            source, arena = generate(module, arch, fuse, linker.signatures)
+            optimised, code = linker.assemble(source, arch, ENTRY, symbol)
     except Refusal as refusal:
         raise _located(refusal, job) from None
     except _llvm.LinkError as error:
@@ -87,13 +97,10 @@ def compile_job(job: Job) -> Binary:
     )
 
 
-def _optimised_ttir(job: Job) -> tuple[str, _ttir.Op]:
+def _optimised_ttir(job: Job, options: _Options) -> tuple[str, _ttir.Op]:
     if job.function.is_gluon():
         reason = "Gluon lays data out for one GPU. Write the kernel with @triton.jit."
         raise _triton.failure(job, reason)
-    debug = bool(job.options.get("debug"))
-    overflow = debug and bool(job.options.get("sanitize_overflow", True))
-    options = _Options(job.target.arch, debug, overflow)
     with _triton.line_information(True):
         module = _triton.front_end(job, _FrontEnd(job.target.arch), options, _libdevice.modules())
         _triton.run_passes(module, _PASSES)

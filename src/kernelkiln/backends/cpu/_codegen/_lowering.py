@@ -69,6 +69,8 @@ class Lowering:
             if value in self.plan.kept and not isinstance(tile, Splat):
                 tile = Kept(tile.element, tile, value.type.shape)
                 self._unfilled.append(tile)
+                if value in self.plan.deep:
+                    fill(self.b, tile)
             self._tiles[value] = tile
 
     def settle_except(self, passing: Sequence[Tile]) -> None:

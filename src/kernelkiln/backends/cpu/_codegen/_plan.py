@@ -58,6 +58,8 @@ class Plan:
         self._costs: dict[Value, int] = {}
         self._data: set[Value] = set()
         self.kept: set[Value] = set()
+        self.deep: set[Value] = set()
+        """Those kept only to end a long chain, which must therefore be filled at once."""
         self.root = functools.cache(self._root)
         depths: dict[Value, int] = {}
         for op in ops:
@@ -138,6 +140,7 @@ class Plan:
                 depths[result] = depth + (not shifts_again)
                 if depth > _DEEPEST and self._keepable(op):
                     self.kept.add(result)
+                    self.deep.add(result)
                     depths[result] = self._costs[result] = 0
 
     def _keepable(self, op: Op) -> bool:

@@ -70,6 +70,10 @@ def _waits(loop: Op, module: Op) -> bool:
     polls = [v.op for v in deciding if v.op in inside and v.op and v.op.name in _READS]
     if not polls or any(_takes_lock(poll, module) for poll in polls):
         return False
+    # A swap that expects what was just read fails only because another program got on.
+    swaps = (poll for poll in polls if poll.name == "tt.atomic_cas")
+    if any(value.op in polls for swap in swaps for value in reach([swap.operands[1]])):
+        return False
     polled = {origin(poll.operands[0]) for poll in polls}
     return not any(origin(op.operands[0]) in polled for op in _updates(loop))
 
@@ -108,5 +112,13 @@ def _takes_lock(poll: Op, module: Op) -> bool:
     return any(
         _number(op.operands[2 if op.name == "tt.atomic_cas" else 1]) == free
         for op in module.walk()
-        if op.name in (*_STORES, "tt.atomic_cas") or _exchanges(op)
+        if (op.name in (*_STORES, "tt.atomic_cas") or _exchanges(op))
+        and _same(op.operands[0], poll.operands[0])
     )
+
+
+def _same(x: Value, y: Value) -> bool:
+    if x is y or x.op is None or y.op is None or x.op.regions:
+        return x is y
+    alike = (x.op.name, x.op.attributes) == (y.op.name, y.op.attributes)
+    return alike and all(map(_same, x.op.operands, y.op.operands))
