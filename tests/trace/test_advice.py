@@ -58,6 +58,9 @@ def test_shapes_are_exported_for_tune(tmp_path):
     assert shapes["rms_norm"] == [{"dtype": "bf16", "rows": 4096, "cols": 2048, "calls": 27}]
     assert shapes["cross_entropy"] == [{"dtype": "bf16", "rows": 4096, "cols": 128256, "calls": 3}]
     assert {"dtype": "bf16", "M": 4096, "N": 128256, "K": 2048, "calls": 3} in shapes["matmul"]
+    assert shapes["swiglu"] == [{"dtype": "bf16", "size": 4096 * 8192, "calls": 12}]
+    assert pick(shapes["rope"], "rows", "q_heads", "k_heads", "half") == [(4096, 32, 8, 32)]
+    assert pick(shapes["attention"], "group", "M", "causal", "calls") == [(4, 1024, 1, 12)]
     assert "silu" not in shapes
 
 

@@ -33,6 +33,9 @@ def show(result: "Result", top: int | None) -> None:
     limit = (_ROWS * (3 if len(result) == 1 else 1) if top is None else top) or None
     if result.analysis == "advise" and len(result) > 1:
         _advice(console, result, limit)
+    elif result.analysis in ("report", "export"):
+        for row in result["files"]:
+            console.print(f"Wrote {harmless(row['output'])}", soft_wrap=True)
     else:
         for name, table in result.items():
             if table:

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -83,11 +84,14 @@ class Spans:
         covered: Array = self._before(end) - self._before(start)
         return covered
 
+    @cached_property
+    def _running_total(self) -> Array:
+        return np.concatenate(([0], np.cumsum(self.end - self.start)))
+
     def _before(self, instants: Array) -> Array:
         if not len(self.start):
             return np.zeros(len(instants), np.int64)
-        totals = np.concatenate(([0], np.cumsum(self.end - self.start)))
         begun = np.searchsorted(self.start, instants, "right")
         unfinished = np.where(begun > 0, np.maximum(self.end[begun - 1] - instants, 0), 0)
-        before: Array = totals[begun] - unfinished
+        before: Array = self._running_total[begun] - unfinished
         return before

@@ -102,11 +102,7 @@ class Capture:
 
     def args(self, rows: Array) -> Iterator[dict[str, Any]]:
         """The args of each of `rows`, which must ascend."""
-        for text in self.args_text(rows):
-            try:
-                yield _ARGS.decode(text)
-            except msgspec.DecodeError:
-                yield {}
+        return map(decode_args, self.args_text(rows))
 
     def args_by_row(self, rows: Array) -> dict[int, dict[str, Any]]:
         rows = np.unique(rows[rows >= 0])
@@ -202,9 +198,9 @@ class Capture:
         return found
 
     def is_kind(self, *kinds: Kind) -> Array:
-        wanted = np.zeros(len(Kind), bool)
-        wanted[list(kinds)] = True
-        mask: Array = wanted[self.kind]
+        mask = np.zeros(len(self.kind), bool)
+        for kind in kinds:
+            mask |= self.kind == int(kind)
         return mask
 
     def is_named(self, pattern: str | re.Pattern[str]) -> Array:
@@ -386,6 +382,13 @@ class Capture:
         # ROCm numbers devices after the CPUs, so the ids may not match; identical cards still tell.
         alike = len({str(entry.get("name")) for entry in known}) == 1
         return own[0] if own else known[0] if alike else {}
+
+
+def decode_args(text: bytes | memoryview) -> dict[str, Any]:
+    try:
+        return _ARGS.decode(text)
+    except msgspec.DecodeError:
+        return {}  # null, or something else that is no object
 
 
 def rank_of(path: Path, metadata: dict[str, Any]) -> int | None:

@@ -1,5 +1,6 @@
 """Every event as a row of typed columns, cached as Parquet, and SQL over those rows."""
 
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,7 +16,7 @@ from kernelkiln.trace._analyses._calls import nodes
 from kernelkiln.trace._analyses._kernels import annotation_of
 from kernelkiln.trace._analyses._tensors import undelimit
 from kernelkiln.trace._arrays import Array, follow
-from kernelkiln.trace._capture import Capture, number
+from kernelkiln.trace._capture import Capture, decode_args, number
 from kernelkiln.trace._errors import TraceError
 from kernelkiln.trace._kinds import DEVICE, HOST, Kind, Work
 from kernelkiln.trace._reader._cache import digest
@@ -49,12 +50,12 @@ def _write(capture: Capture, fields: tuple[Field, ...], path: Path) -> bytes:
     rows = capture.select(*(kind for kind in Kind if kind not in (Kind.FLOW_START, Kind.FLOW_END)))
     core = _CoreColumns(capture)
     misfits: Counter[str] = Counter()
-    writer = None
+    writer, every_text = None, capture.args_text(rows)
     for batch in np.array_split(rows, max(1, len(rows) // _BATCH_ROWS)):
         columns = core.of(batch)
-        texts = [bytes(text) for text in capture.args_text(batch)]
+        texts = [bytes(text) for text in itertools.islice(every_text, len(batch))]
         taken = {name.lower() for name in columns} | {"args"}
-        for field, column in _typed(list(capture.args(batch)), fields, misfits):
+        for field, column in _typed(list(map(decode_args, texts)), fields, misfits):
             columns[f"arg_{field.name}" if field.name.lower() in taken else field.name] = column
         table = pa.table(columns | {"args": pa.array(texts, pa.string())})
         writer = writer or pq.ParquetWriter(path, table.schema, compression="zstd")

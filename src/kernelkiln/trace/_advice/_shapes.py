@@ -1,26 +1,24 @@
-"""The shapes that a model really runs, under the names of the kernels that would serve them."""
+"""The shapes that a model really runs, under the names that the kernels of kiln_ops use."""
 
 import re
 from collections import Counter
+from collections.abc import Iterator
 
-from kernelkiln.trace._advice._fusions import find_chains
+from kernelkiln.trace._advice._costs import CAUSAL_AT
+from kernelkiln.trace._advice._fusions import Chain, find_chains
 from kernelkiln.trace._advice._ops import NO_SHAPES, units_of
 from kernelkiln.trace._analyses._tensors import Inputs, Tensor
 from kernelkiln.trace._capture import Capture
 from kernelkiln.trace._errors import NotApplicableError
 from kernelkiln.trace._result import Row, Tables
 
-_SERVED_BY = {
-    "aten::native_layer_norm": "layer_norm",
-    "aten::_fused_rms_norm": "rms_norm",
-    "aten::_softmax": "softmax",
-    "aten::gelu": "gelu",
-    "aten::silu": "silu",
-    "aten::add": "add",
-    "aten::mul": "mul",
-}
+_BY_ROW = ("rms_norm", "layer_norm", "softmax", "cross_entropy")
+_FLAT = ("gelu", "silu", "swiglu", "geglu", "add", "mul")
+# PyTorch's operator, or one of kiln_ops: `aten::_fused_rms_norm`, `kiln_ops::add_rms_norm`.
+_SERVED = re.compile(
+    rf"(?:aten::(?:native_|_fused_|_)?|kiln_ops::)?(?:add_)?({'|'.join(_BY_ROW + _FLAT)})"
+)
 _MATMUL_FROM = {"aten::mm": 0, "aten::addmm": 1, "aten::_int_mm": 0, "aten::_scaled_mm": 0}
-_OURS = re.compile(r"kiln_ops::(\w+?)(?:_forward)?$")
 
 Shape = tuple[tuple[str, str | int], ...]
 
@@ -29,43 +27,76 @@ def measure(capture: Capture) -> Tables:
     units = units_of(capture)
     if all(inputs.text is None for inputs in units.inputs):
         raise NotApplicableError(NO_SHAPES)
-    calls: Counter[Shape] = Counter()
-    chained = set()
-    for chain in find_chains(capture):
-        chained.update(chain.operators)
-        if chain.tensor and chain.fusion.function != "scaled_dot_product_attention":
-            calls[_rows_and_cols(chain.fusion.function, chain.tensor)] += 1
+    chains = find_chains(capture)
+    calls = Counter(_of_chains(chains))
+    chained = {row for chain in chains for row in chain.operators}
     library = capture.tree.outermost(capture.is_named("^aten::"))
     for row, inputs in zip(units.row.tolist(), units.inputs, strict=True):
-        alone = row >= 0 and int(library[row]) not in chained
-        if alone and (shape := _shape(capture.name_of(row), inputs)):
-            calls[shape] += 1
+        if row >= 0 and int(library[row]) not in chained:
+            calls[_of_operator(capture.name_of(row), inputs)] += 1
+    del calls[None]
     if not calls:
         raise NotApplicableError("no eager operator with shapes has a kernel in kiln_ops")
     return {"shapes": list(calls.items())}
 
 
-def _rows_and_cols(function: str, tensor: Tensor, axes: int = 1) -> Shape:
-    cols = Tensor(tensor.shape[-axes:], tensor.dtype).elements
-    sizes = ("rows", tensor.elements // max(1, cols)), ("cols", cols)
-    return ("function", function), ("dtype", tensor.dtype.name), *sizes
+def _shape(kernel: str, tensor: Tensor, **sizes: int) -> Shape:
+    return ("kernel", kernel), ("dtype", tensor.dtype.name), *sizes.items()
 
 
-def _shape(name: str, inputs: Inputs) -> Shape | None:
+def _of_chains(chains: list[Chain]) -> Iterator[Shape | None]:
+    rotated = [chain.tensor for chain in chains if chain.fusion.function == "apply_rope"]
+    # One call of the kernel rotates the queries and the keys.
+    yield from map(_rope, rotated[::2], rotated[1::2])
+    for chain in chains:
+        if served := _SERVED.fullmatch(chain.fusion.function):
+            yield _simple(served[1], chain.tensor)
+
+
+def _of_operator(name: str, inputs: Inputs) -> Shape | None:
     if name in _MATMUL_FROM:
         a, b = inputs[_MATMUL_FROM[name]], inputs[_MATMUL_FROM[name] + 1]
-        if not all(isinstance(one, Tensor) and len(one.shape) == 2 for one in (a, b)):
-            return None
-        sizes = ("M", a.shape[0]), ("N", b.shape[1]), ("K", a.shape[1])
-        return ("function", "matmul"), ("dtype", a.dtype.name), *sizes
-    ours = _OURS.match(name)
-    function, x = ours[1] if ours else _SERVED_BY.get(name), inputs[0]
-    if not function or not isinstance(x, Tensor) or x.dtype.name not in ("fp16", "bf16", "fp32"):
+        fits = _have_axes(2, a, b)
+        return _shape("matmul", a, M=a.shape[0], N=b.shape[1], K=a.shape[1]) if fits else None
+    if causal_at := CAUSAL_AT.get(name.removeprefix("aten::")):
+        return _attention(inputs[0], inputs[1], inputs[causal_at[0]] is True)
+    if name.removeprefix("kiln_ops::") == "apply_rope":
+        return _rope(inputs[0], inputs[1])
+    if not (served := _SERVED.fullmatch(name)):
         return None
-    if function in ("add", "mul") and getattr(inputs[1], "shape", None) != x.shape:
+    x, second = inputs[0], inputs[1]
+    if served[1] in ("add", "mul") and getattr(second, "shape", 0) != getattr(x, "shape", 1):
         return None
-    axes = len(inputs[1]) if function.endswith("_norm") and isinstance(inputs[1], tuple) else 1
-    return _rows_and_cols(function, x, axes) if x.shape and x.elements else None
+    return _simple(served[1], x, len(second) if isinstance(second, tuple) else 1)
+
+
+def _simple(kernel: str, x: object, axes: int = 1) -> Shape | None:
+    if not isinstance(x, Tensor) or x.dtype.name not in ("fp16", "bf16", "fp32") or x.elements < 2:
+        return None
+    if kernel in _FLAT:
+        return _shape(kernel, x, size=x.elements)
+    cols = Tensor(x.shape[-axes:], x.dtype).elements
+    return _shape(kernel, x, rows=x.elements // cols, cols=cols)
+
+
+def _have_axes(count: int, *tensors: object) -> bool:
+    return all(isinstance(t, Tensor) and len(t.shape) == count and t.elements for t in tensors)
+
+
+def _rope(q: Tensor | None, k: Tensor | None) -> Shape | None:
+    if not (q and k and _have_axes(4, q, k)):
+        return None
+    batch, heads, length, dim = q.shape
+    sizes = {"rows": batch * length, "length": length, "q_heads": heads, "k_heads": k.shape[1]}
+    return _shape("rope", q, **sizes, dim=dim, half=dim // 2)
+
+
+def _attention(q: Tensor, k: Tensor, causal: bool) -> Shape | None:
+    if not _have_axes(4, q, k):
+        return None
+    batch, heads, queries, dim = q.shape
+    sizes = {"batch": batch, "heads": heads, "group": heads // k.shape[1]}
+    return _shape("attention", q, **sizes, M=queries, N=k.shape[2], dim=dim, causal=int(causal))
 
 
 def merge(tables: Tables) -> Tables:
@@ -79,6 +110,6 @@ def document(rows: list[Row]) -> Row:
     """The file that `kernelkiln tune --shapes` reads."""
     shapes: dict[str, list[Row]] = {}
     for row in rows:
-        own = {key: value for key, value in row.items() if key != "function"}
-        shapes.setdefault(row["function"], []).append(own)
+        own = {key: value for key, value in row.items() if key != "kernel"}
+        shapes.setdefault(row["kernel"], []).append(own)
     return {"format": 1, "shapes": shapes}

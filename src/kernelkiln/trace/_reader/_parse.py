@@ -23,7 +23,7 @@ from kernelkiln.trace._reader._scan import (
 from kernelkiln.trace._reader._source import MAX_NESTING, Source
 
 NO_TIME = np.iinfo(np.int64).min
-_LATEST_US = 4e15  # the year 2096: start plus duration must still fit in int64 nanoseconds
+_LATEST_US = 4 * 10**15  # the year 2096: start plus duration must still fit in int64 nanoseconds
 _UNLINKED = {"cpu_op", "python_function", "user_annotation", "Operator", "cpu_instant_event"}
 _SITE = attrgetter("ph", "cat", "name", "pid", "tid")
 _QUOTED = re.compile(rb'"(?:[^"\\]++|\\.)*+"')
@@ -181,8 +181,10 @@ def _nanoseconds(micros: Array) -> Array:
 
 
 def _exact_nanoseconds(stamp: Any) -> int:
-    usable = stamp is not None and abs(float(stamp)) < _LATEST_US
-    return round(stamp * 1000) if usable else NO_TIME
+    try:
+        return round(stamp * 1000) if abs(stamp) < _LATEST_US else NO_TIME
+    except (TypeError, ArithmeticError):  # absent, or NaN
+        return NO_TIME
 
 
 def _nests_too_deep(args: bytes) -> bool:

@@ -93,7 +93,8 @@ class Scanner:
     def __iter__(self) -> Iterator[tuple[bytes, list[Event]]]:
         while not self.closed:
             # Doubling keeps the work linear when one event is longer than a chunk.
-            more = self.source.read(max(CHUNK_BYTES, len(self.rest)))
+            held = len(self.rest)
+            more = self.source.read(max(CHUNK_BYTES, min(held, MAX_EVENT_BYTES - held)))
             self.rest += more
             cut = _last_boundary(self.rest) if more else None
             if cut is not None or not more:
@@ -197,6 +198,8 @@ class Scanner:
             if decoded := self._decode(b"[" + piece + b"]"):
                 events += decoded
                 return piece, boundary.start() + 1
+        if len(text) - at > 4 * CHUNK_BYTES and _is_unfinished(memoryview(text)[at:]):
+            raise IncompleteError
         piece, end, repairs = mend.container(at)
         if (decoded := self._decode(b"[" + piece + b"]")) is None:
             self.source.damage["lost"] += 1
@@ -210,6 +213,15 @@ def too_deep(source: Source) -> TraceError:
     return TraceError(
         f"{source.path}: values nest more than {MAX_NESTING} levels deep, which is the limit."
     )
+
+
+def _is_unfinished(text: memoryview) -> bool:
+    """Valid so far. The repairer would find the same, but slowly, in a very long event."""
+    try:
+        msgspec.json.decode(text, type=msgspec.Raw)
+    except msgspec.DecodeError as error:
+        return "truncated" in str(error)
+    return False
 
 
 def _skip_separators(text: bytes, at: int) -> int:

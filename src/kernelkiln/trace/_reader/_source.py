@@ -13,7 +13,7 @@ MAX_NESTING = 256
 MAX_TEXT_BYTES = 256 << 30
 # Real traces shrink 10 to 30 times. The ratio refuses a bomb long before MAX_TEXT_BYTES would.
 MAX_EXPANSION = 250
-EXPANSION_CHECKED_FROM = 256 << 20
+EXPANSION_CHECKED_FROM = MAX_EVENT_BYTES
 
 
 def is_gzip(path: Path) -> bool:
