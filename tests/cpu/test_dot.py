@@ -20,19 +20,31 @@ def whole_numbers(*shape, limit=8):
 
 
 @triton.jit
-def matmul(a, b, out, m, n, k, a_strides, b_strides, TILE: tl.constexpr):
-    rows = tl.program_id(0) * TILE[0] + tl.arange(0, TILE[0])[:, None]
-    cols = tl.program_id(1) * TILE[1] + tl.arange(0, TILE[1])[None, :]
-    inner = tl.arange(0, TILE[2])
+def matmul(
+    a,
+    b,
+    out,
+    m,
+    n,
+    k,
+    a_strides,
+    b_strides,
+    ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+    DEPTH: tl.constexpr,
+):
+    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    cols = tl.program_id(1) * COLS + tl.arange(0, COLS)[None, :]
+    inner = tl.arange(0, DEPTH)
     a += rows % m * a_strides[0] + inner[None, :] * a_strides[1]
     b += inner[:, None] * b_strides[0] + cols % n * b_strides[1]
-    total = tl.zeros((TILE[0], TILE[1]), out.dtype.element_ty)
-    for start in range(0, k, TILE[2]):
+    total = tl.zeros((ROWS, COLS), out.dtype.element_ty)
+    for start in range(0, k, DEPTH):
         left = tl.load(a, inner[None, :] < k - start, 0.0)
         right = tl.load(b, inner[:, None] < k - start, 0.0)
         total = tl.dot(left, right, total, out_dtype=total.dtype)
-        a += TILE[2] * a_strides[1]
-        b += TILE[2] * b_strides[0]
+        a += DEPTH * a_strides[1]
+        b += DEPTH * b_strides[0]
     tl.store(out + rows * n + cols, total, (rows < m) & (cols < n))
 
 
@@ -41,7 +53,7 @@ def check_matmul(dtype, result, tile, by_column=False, limit=4):
     x, y = (each.T.contiguous().to(dtype).T if by_column else each.to(dtype) for each in (a, b))
     out = torch.empty(45, 150, dtype=result)
     grid = triton.cdiv(45, tile[0]), triton.cdiv(150, tile[1])
-    matmul[grid](x, y, out, 45, 150, 70, x.stride(), y.stride(), tile)
+    matmul[grid](x, y, out, 45, 150, 70, x.stride(), y.stride(), *tile)
     assert torch.equal(out.long(), a @ b)
 
 
