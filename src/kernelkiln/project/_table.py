@@ -17,6 +17,7 @@ _NAMES = {
     bool: "a boolean",
     list: "a list",
     dict: "a table",
+    type(None): "null",
 }
 
 

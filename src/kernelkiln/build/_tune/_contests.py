@@ -16,6 +16,7 @@ from kernelkiln.compiler._units import Description
 from kernelkiln.project import _expressions
 from kernelkiln.project._model import Kernel, Project, Variant
 
+MAX_CALLS = 64
 _LARGEST_EDGE = 2**24
 _SMALLEST_SIZE = 65
 """Below this, an integer is as likely a count of heads or a mode, which cannot be just anything."""
@@ -63,21 +64,25 @@ class Planner:
     ) -> Iterator[Contest]:
         """`dtypes` are those that the user asked for, if any."""
         function = self.described.functions[kernel.source]
-        idle: dict[int, None] = {}
-        entered = set()
-        for dtype in _timed_dtypes(kernel, samples, dtypes):
+        idle, entered = set(), set()
+        if not any(each.candidates or each.hint_candidates for each in kernel.variants):
+            return
+        timed = _timed_dtypes(kernel, samples, dtypes)
+        if left := {each.dtype for each in samples if each.dtype in kernel.dtypes} - set(timed):
+            self.notes.append(f"{kernel.name}: shapes for {min(map(str, left))} are not used")
+        for dtype in timed:
             variants = list(_plan.variants_for(self.project, kernel, dtype, self.target))
             taken = self._sorted(samples, dtype, variants)
-            for variant in variants:
+            for count, variant in enumerate(variants, 1):
                 choices = _choices.choices(self.project, kernel, variant, function, self.target)
                 for key, why in _choices.held(kernel, variant, function).items():
                     self.notes.append(f"{kernel.name}: {key} keeps its first value: {why}.")
                 if len(choices) > 1 and variant.number in taken:
                     entered.add(variant.number)
-                    yield self._contest(kernel, variant, dtype, choices, taken[variant.number])
+                    yield self._contest(variants[:count], dtype, choices, taken[variant.number])
                 elif len(choices) > 1:
-                    idle[variant.number] = None
-        if numbers := ", ".join(str(number) for number in idle if number not in entered):
+                    idle.add(variant.number)
+        if numbers := ", ".join(map(str, sorted(idle - entered))):
             self.notes.append(
                 f"{kernel.name}: no sample call reaches variant {numbers}. Add one to `shapes`."
             )
@@ -98,25 +103,31 @@ class Planner:
 
     def _contest(
         self,
-        kernel: Kernel,
-        variant: Variant,
+        variants: Sequence[Variant],
         dtype: str | None,
         choices: list[Choice],
         samples: Sequence[Sample],
     ) -> Contest:
-        calls = [sample.call(dtype, variant.integers()) for sample in samples]
-        smallest = min(zip(samples, calls, strict=True), key=lambda pair: pair[1].bytes)
+        """For the last of `variants`."""
+        kernel, variant = samples[0].kernel, variants[-1]
+        pairs = [(sample, sample.call(dtype, variant.integers())) for sample in samples]
+        pairs = sorted({repr(pair[1]): pair for pair in pairs}.values(), key=lambda p: p[1].bytes)
+        if len(pairs) > MAX_CALLS:
+            self.notes.append(
+                f"{kernel.name}: {MAX_CALLS} of variant {variant.number}'s {len(pairs)} shapes "
+                "are timed, spread from the smallest to the largest"
+            )
+            pairs = [pairs[i * (len(pairs) - 1) // (MAX_CALLS - 1)] for i in range(MAX_CALLS)]
+        calls = [call for _, call in pairs]
         function = self.described.functions[kernel.source]
         varied = _choices.constants_in_play(kernel, variant, function).intersection(choices[0])
-        limit = max(_PROBE_BYTES, *(call.bytes for call in calls))
-        probes = _probes(*smallest, variant, dtype) if varied else ()
+        probes = _probes(*pairs[0], variants, dtype) if varied else ()
+        limit = max(_PROBE_BYTES, calls[-1].bytes)
+        chosen = [_choices.chosen(variant, choice) for choice in choices]
         return Contest(
             choices,
-            [
-                _plan.entry(kernel, _choices.chosen(variant, c), dtype, self.target, self.described)
-                for c in choices
-            ],
-            list({repr(call): call for call in calls}.values()),
+            [_plan.entry(kernel, each, dtype, self.target, self.described) for each in chosen],
+            calls,
             [probe for probe in probes if probe.bytes <= limit and probe not in calls],
         )
 
@@ -155,15 +166,24 @@ def _taker(sample: Sample, dtype: str | None, variants: Sequence[Variant]) -> Va
     return min(agreeing, key=lambda each: len(sample.constants.keys() - each.values), default=None)
 
 
-def _probes(sample: Sample, call: Call, variant: Variant, dtype: str | None) -> Iterator[Call]:
-    """The calls that most often show a block size wrong: ragged ones, and the largest allowed."""
-    integers = call.integers
+def _probes(
+    sample: Sample, call: Call, variants: Sequence[Variant], dtype: str | None
+) -> Iterator[Call]:
+    """The calls that most often show a block size wrong: ragged ones, and the largest allowed.
+
+    They are for the last of `variants`, and so for none before it.
+    """
+    integers, (*earlier, variant) = call.integers, variants
+
+    def takes(values: Mapping[str, int]) -> bool:
+        return holds(variant, values) and not any(holds(each, values) for each in earlier)
+
     ragged = dict(integers)
     free = [name for name in integers if not isinstance(sample.node.value[name], str)]
     for name in sizes_of(sample.kernel):
         if name in free and integers[name] >= _SMALLEST_SIZE:
             steps = (integers[name] - 2**power for power in range(integers[name].bit_length() - 1))
-            fitting = (value for value in steps if holds(variant, {**ragged, name: value}))
+            fitting = (value for value in steps if takes({**ragged, name: value}))
             ragged[name] = next(fitting, integers[name])
     bounded = [name for name in free if name in _expressions.names(variant.when or "1")]
     edges = [{**integers, name: _edge(variant, integers, name)} for name in bounded]
@@ -173,7 +193,7 @@ def _probes(sample: Sample, call: Call, variant: Variant, dtype: str | None) -> 
             probe = sample.resized(scalars, sample.node).call(dtype, variant.integers())
         except ProjectError:
             continue  # The sample does not say how its tensors follow the sizes.
-        if holds(variant, probe.integers):
+        if takes(probe.integers):
             yield probe
 
 

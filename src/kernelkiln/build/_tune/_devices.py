@@ -6,6 +6,7 @@ A buffer is a flat array of signed integers, whatever dtype its bits stand for.
 import ctypes
 import platform
 import re
+import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -124,7 +125,10 @@ class Gpu:
             (torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True))
             for _ in range(self._LAUNCHES[1])
         ]
-        self._timed(lambda: None, lambda: None, len(self._events))  # Events are made on first use.
+        # Two events with nothing between them are microseconds apart, as long as a small kernel
+        # takes. Each is made on its first use, which the first pass keeps out of all timings.
+        idle = [self._timed(lambda: None, lambda: None, len(self._events)) for _ in range(2)]
+        self._idle = statistics.median(idle[1])
 
     def name(self) -> str:
         return str(self._torch.cuda.get_device_name(0))
@@ -156,7 +160,8 @@ class Gpu:
         fewest, most = self._LAUNCHES
         times = self._timed(launch, restore, fewest)
         more = int(self._SECONDS / max(min(times), 1e-6)) - fewest
-        return times + self._timed(launch, restore, min(max(more, 0), most - fewest))
+        times += self._timed(launch, restore, min(max(more, 0), most - fewest))
+        return [each - min(self._idle, each / 2) for each in times]
 
     def _timed(self, launch: Step, restore: Step, count: int) -> list[float]:
         for start, end in self._events[:count]:

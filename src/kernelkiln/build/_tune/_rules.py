@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from kernelkiln.project import _expressions
 
@@ -19,18 +18,26 @@ _RULE_PRICE = 0.04
 _DEPTH = 3
 _BEAM = 4
 """How many of the splits that look best at once are followed to the end."""
+_MARGIN = 0.1
+"""The share of the way between two timed shapes that each keeps for its own winner."""
 _MAX_FACTORS = 5
 _VECTOR = 16
 
+_Shapes = frozenset[int]
+
 
 class _Split(NamedTuple):
-    condition: str
-    inside: frozenset[int]
+    feature: str
+    inside: _Shapes
+    outside: _Shapes
+    ragged: bool = False
+    """Whether it asks if the feature is a multiple of the vector length, and not how large."""
 
 
 class _Leaf(NamedTuple):
-    conditions: tuple[str, ...]
-    shapes: frozenset[int]
+    splits: tuple[_Split, ...]
+    """Those that it is inside. Earlier leaves take the rest of what is not its own."""
+    shapes: _Shapes
 
 
 def fit(
@@ -41,33 +48,117 @@ def fit(
     `times` has a row for each shape and a column for each candidate, the default first. It is
     infinite where a candidate cannot be used. `sizes` are the arguments that may be multiplied.
     """
-    table = np.array(times, dtype=float)
-    regret = np.log(table / table.min(axis=1, keepdims=True))
-    features = {
-        text: [_expressions.evaluate(text, shape) for shape in shapes]
-        for text in _features(shapes, sizes)
-    }
+    tree = _Tree(shapes, sizes, times)
+    leaves = tree.grow(frozenset(range(len(shapes))), _DEPTH)[1]
+    winners = tree.winners(leaves)
+    kept: list[tuple[tuple[_Split, ...], int]] = []
+    for leaf in leaves:
+        winner = winners[min(leaf.shapes)]
+        while kept and kept[-1][1] == winner and set(leaf.splits) <= set(kept[-1][0]):
+            kept.pop()  # The wider rule that follows gives the same answer.
+        kept.append((leaf.splits, winner))
+    rules = []
+    for splits, winner in kept:
+        deepest = {(split.feature, split.ragged): split for split in splits}.values()
+        conditions = [tree.condition(split, winners) for split in deepest]
+        rules.append((" and ".join(conditions) or None, winner))
+    return rules
 
-    @functools.cache
-    def cost(members: frozenset[int]) -> float:
-        return float(regret[sorted(members)].sum(axis=0).min())
 
-    @functools.cache
-    def grow(members: frozenset[int], depth: int) -> tuple[float, list[_Leaf]]:
-        best = cost(members), [_Leaf((), members)]
+class _Tree:
+    def __init__(
+        self,
+        shapes: Sequence[Mapping[str, int]],
+        sizes: Sequence[str],
+        times: Sequence[Sequence[float]],
+    ) -> None:
+        table = np.array(times, dtype=float)
+        self._regret = np.log(table / table.min(axis=1, keepdims=True))
+        self._features = {
+            text: [_expressions.evaluate(text, shape) for shape in shapes]
+            for text in _features(shapes, sizes)
+        }
+        singles = [values for text, values in self._features.items() if text.isidentifier()]
+        self._places = np.array(
+            [[_log(values[i]) for values in singles] for i in range(len(table))]
+        )
+        self._cost = functools.cache(self._least_regret)
+        self.grow = functools.cache(self._grow)
+
+    def _least_regret(self, members: _Shapes) -> float:
+        return float(self._regret[sorted(members)].sum(axis=0).min())
+
+    def _grow(self, members: _Shapes, depth: int) -> tuple[float, list[_Leaf]]:
+        best = self._cost(members), [_Leaf((), members)]
         if not depth or best[0] <= _RULE_PRICE:
             return best
-        splits = _splits(features, shapes, members)
-        splits.sort(key=lambda split: cost(split.inside) + cost(members - split.inside))
-        for condition, inside in splits[:_BEAM]:
-            first, second = grow(inside, depth - 1), grow(members - inside, depth - 1)
+        # Of the splits that part the shapes alike, the one that leaves the widest gap stays.
+        cuts = sorted(self._cuts(members), key=lambda cut: round(cut[0], 9), reverse=True)
+        splits = list({split.inside: split for _, split in reversed(cuts)}.values())[::-1]
+        splits.sort(key=lambda split: self._cost(split.inside) + self._cost(split.outside))
+        for split in splits[:_BEAM]:
+            first, second = self.grow(split.inside, depth - 1), self.grow(split.outside, depth - 1)
             if (total := first[0] + second[0] + _RULE_PRICE) < best[0] - 1e-9:
-                narrowed = [_Leaf((condition, *each.conditions), each.shapes) for each in first[1]]
+                narrowed = [_Leaf((split, *each.splits), each.shapes) for each in first[1]]
                 best = total, narrowed + second[1]
         return best
 
-    leaves = grow(frozenset(range(len(shapes))), _DEPTH)[1]
-    return _listed(leaves, _winners(leaves, regret))
+    def _cuts(self, members: _Shapes) -> Iterator[tuple[float, _Split]]:
+        """Each with the distance across it, where each argument is a logarithmic axis."""
+        for text, values in self._features.items():
+            for low, high in itertools.pairwise(sorted({values[each] for each in members})):
+                inside = frozenset(each for each in members if values[each] <= low)
+                gap = (_log(high) - _log(low)) / math.sqrt(text.count("*") + 1)
+                yield gap, _Split(text, inside, members - inside)
+            # A ragged size gets another form of the binary, which may like another candidate.
+            ragged = frozenset(each for each in members if values[each] % _VECTOR)
+            large = ragged and min(values[each] for each in ragged) > _VECTOR
+            if text.isidentifier() and large and ragged != members:
+                yield 0.0, _Split(text, ragged, members - ragged, ragged=True)
+
+    def winners(self, leaves: Sequence[_Leaf]) -> dict[int, int]:
+        """By shape. Within noise, the default is preferred, and then a candidate in use already."""
+        used = [0]
+        winners: dict[int, int] = {}
+        for leaf in sorted(leaves, key=lambda leaf: -len(leaf.shapes)):
+            means = self._regret[sorted(leaf.shapes)].mean(axis=0)
+            near = (each for each in used if means[each] <= means.min() + _NOISE)
+            used.append(next(near, int(means.argmin())))
+            winners |= dict.fromkeys(leaf.shapes, used[-1])
+        return winners
+
+    def condition(self, split: _Split, winners: Mapping[int, int]) -> str:
+        if split.ragged:
+            return f"{split.feature} % {_VECTOR} != 0"
+        values = self._features[split.feature]
+        low, high = max(values[i] for i in split.inside), min(values[j] for j in split.outside)
+        crossings, weights = [(_log(low) + _log(high)) / 2], [1e-12]
+        for i, j in self._facing(split):
+            lead = self._regret[i, winners[j]] - self._regret[i, winners[i]]
+            lag = self._regret[j, winners[i]] - self._regret[j, winners[j]]
+            # Where its own condition ends a winner's range, the rule need not.
+            lead, lag = (1.0, 0.0) if math.isinf(lead + lag) else (max(lead, 0), max(lag, 0))
+            if lead + lag:
+                crossings.append((_log(values[i]) * lag + _log(values[j]) * lead) / (lead + lag))
+                weights.append(lead + lag)
+        margin = _MARGIN * (_log(high) - _log(low))
+        bounds = _log(low) + margin, _log(high) - margin
+        bound = int(math.exp(np.clip(np.average(crossings, weights=weights), *bounds)) + 1e-6)
+        return f"{split.feature} <= {min(max(bound, low), high - 1)}"
+
+    def _facing(self, split: _Split) -> list[tuple[int, int]]:
+        """The pairs of shapes that are each other's nearest across the split.
+
+        A cut belongs where their winners are level: near the shape at which the lead is small.
+        """
+        inside, outside = sorted(split.inside), sorted(split.outside)
+        apart = np.linalg.norm(self._places[inside, None] - self._places[None, outside], axis=2)
+        nearest = (apart <= apart.min(axis=0)) & (apart <= apart.min(axis=1, keepdims=True))
+        return [(inside[i], outside[j]) for i, j in np.argwhere(nearest)]
+
+
+def _log(value: int) -> float:
+    return math.log(max(value, 0.5))
 
 
 def _features(shapes: Sequence[Mapping[str, int]], sizes: Sequence[str]) -> list[str]:
@@ -82,55 +173,3 @@ def _features(shapes: Sequence[Mapping[str, int]], sizes: Sequence[str]) -> list
         if all(math.prod(shape[name] for name in names) < 2**48 for shape in shapes)
     ]
     return [*products, *varying]
-
-
-def _splits(
-    features: Mapping[str, Sequence[int]],
-    shapes: Sequence[Mapping[str, int]],
-    members: frozenset[int],
-) -> list[_Split]:
-    """Each way to part the shapes, under the condition that leaves the widest gap."""
-    found: dict[frozenset[int], tuple[float, str]] = {}
-    for text, values in features.items():
-        for gap, condition, inside in _cuts(text, values, members, text in shapes[0]):
-            if gap > found.get(inside, (-1.0,))[0] + 1e-9:
-                found[inside] = gap, condition
-    return [_Split(condition, inside) for inside, (_, condition) in found.items()]
-
-
-def _cuts(
-    text: str, values: Sequence[int], members: frozenset[int], single: bool
-) -> Iterator[tuple[float, str, frozenset[int]]]:
-    for low, high in itertools.pairwise(sorted({values[each] for each in members})):
-        middle = min(math.isqrt(low * high), high - 1)
-        # The distance across the cut, where each argument is an axis with a logarithmic scale.
-        gap = math.log(high / max(low, 0.5)) / math.sqrt(text.count("*") + 1)
-        yield gap, f"{text} <= {middle}", frozenset(i for i in members if values[i] <= low)
-    # A ragged size gets another form of the binary, which may like another candidate.
-    ragged = frozenset(each for each in members if values[each] % _VECTOR)
-    if single and ragged and ragged != members and all(values[i] > _VECTOR for i in ragged):
-        yield 0.0, f"{text} % {_VECTOR} != 0", ragged
-
-
-def _winners(leaves: Sequence[_Leaf], regret: NDArray[np.float64]) -> list[int]:
-    """Within noise, the default is preferred, and then a candidate that is in use already."""
-    used, winners = [0], {}
-    for leaf in sorted(leaves, key=lambda leaf: -len(leaf.shapes)):
-        means = regret[sorted(leaf.shapes)].mean(axis=0)
-        near = (each for each in used if means[each] <= means.min() + _NOISE)
-        winners[leaf] = next(near, int(means.argmin()))
-        used.append(winners[leaf])
-    return [winners[leaf] for leaf in leaves]
-
-
-def _listed(leaves: Sequence[_Leaf], winners: Sequence[int]) -> list[tuple[str | None, int]]:
-    rules: list[tuple[tuple[str, ...], int]] = []
-    for leaf, winner in zip(leaves, winners, strict=True):
-        while rules and rules[-1][1] == winner and set(leaf.conditions) <= set(rules[-1][0]):
-            rules.pop()  # The wider rule that follows gives the same answer.
-        rules.append((leaf.conditions, winner))
-    # Of two bounds on one feature, the deeper is the tighter.
-    tightest = [{each.rpartition(" ")[0]: each for each in rule[0]}.values() for rule in rules]
-    return [
-        (" and ".join(each) or None, rule[1]) for each, rule in zip(tightest, rules, strict=True)
-    ]

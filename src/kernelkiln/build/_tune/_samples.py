@@ -11,7 +11,7 @@ from kernelkiln.project._model import Kernel, Project
 from kernelkiln.project._table import Node
 from kernelkiln.runtime import _types
 
-MAX_SAMPLES = 1024
+MAX_SAMPLES = 8192
 MAX_BYTES = 32 * 2**30
 _KEYS = "dtype", "grid", "constants"
 _FLOAT = 0.5
@@ -105,8 +105,8 @@ class Sample:
                 continue
             if "stride" in name.lower() and isinstance(given, int) and given > 1:
                 raise place.error(f'{name} is a number in `shapes`, not an expression like "cols"')
-            table = given if isinstance(given, dict) else {}
-            sizes = [*table.get("shape", ()), *table.get("strides", ())]
+            table = self.node.get(name) if isinstance(given, dict) else Node({}, place.file)
+            sizes = [*table.get("shape", []).of(list), *table.get("strides", []).of(list)]
             if sizes and all(isinstance(each, int) for each in sizes) and max(sizes) > 1:
                 raise place.error(f'{name} has a fixed shape, not one like ["rows", "cols"]')
         return Sample(self.kernel, Node({**self.node.value, **scalars}, place.file, place.place))

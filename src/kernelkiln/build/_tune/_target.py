@@ -2,6 +2,8 @@
 
 import contextlib
 
+from msgspec.structs import replace
+
 from kernelkiln._errors import KilnError, suggest
 from kernelkiln.build import _plan
 from kernelkiln.build._tune._process import START_SECONDS, Process, RunError
@@ -15,7 +17,9 @@ _CPU, _GPUS = 1, (2, 10)
 
 def find_target(project: Project, device: str | None) -> tuple[Target, list[str]]:
     """The target, and notes. With no `device`, a GPU that the project is built for comes first."""
-    own = _plan.build_targets(project, ())
+    # A back end that only a toolchain provides is not installed, and so has no device here.
+    installed = [each for each in project.targets if each.partition(":")[0] in backend_names()]
+    own = _plan.build_targets(replace(project, targets=tuple(installed or project.targets)), ())
     if device is None:
         names = sorted({each.backend for each in own}, key=lambda name: (_is_cpu(name), name))
     else:

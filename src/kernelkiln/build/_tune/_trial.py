@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from kernelkiln._errors import KilnError
 from kernelkiln.build._tune import _numbers
@@ -29,7 +30,7 @@ class Trial:
         self._device, self._call, self._tensors = device, call, call.tensors
         self._buffers: dict[str, Any] = {}
         self._arguments = [
-            self._allocate(name, each, seed) if isinstance(each, Tensor) else each
+            self._allocate(name, each, seed, name in written) if isinstance(each, Tensor) else each
             for seed, (name, each) in enumerate(call.arguments.items())
         ]
         self._initial = {name: device.clone(self._buffers[name]) for name in written}
@@ -46,7 +47,9 @@ class Trial:
         except KilnError as error:
             raise KilnError(f"its results change from run to run: {error}") from None
 
-    def _allocate(self, name: str, tensor: Tensor, seed: int) -> Any:
+    def _allocate(self, name: str, tensor: Tensor, seed: int, written: bool) -> Any:
+        if written and is_integer(tensor.dtype) and not (tensor.range or tensor.values):
+            tensor = replace(tensor, values=(0,))  # It may be a counter, or a lock.
         pattern = np.roll(_numbers.pattern(tensor, seed), _GUARD)
         self._buffers[name] = self._device.tiled(pattern, tensor.span + 2 * _GUARD)
         return self._device.argument(self._buffers[name][_GUARD:], tensor)
@@ -128,5 +131,8 @@ class Trial:
         return max(_TOLERANCES.get(each, _TOLERANCES["bf16"]) for each in floats)
 
     def time(self, kernel: Callable[..., None]) -> float:
+        """The mean of the middle half: as robust as a median, and finer than the clock's tick."""
         restore = (lambda: None) if self._settles else self._restore
-        return max(statistics.median(self._device.times(self._bound(kernel), restore)), 1e-9)
+        times = sorted(self._device.times(self._bound(kernel), restore))
+        outer = (len(times) + 1) // 4
+        return max(statistics.fmean(times[outer : len(times) - outer]), 1e-9)

@@ -13,6 +13,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from kernelkiln._errors import KilnError, suggest
+from kernelkiln.build import _toolchains
 from kernelkiln.build._compiler import Progress, compiling
 from kernelkiln.build._tune import _file, _rules
 from kernelkiln.build._tune._apply import Checker
@@ -85,7 +86,10 @@ def tune(
     saved = _Saved(loaded, target)
     narrowed = replace(loaded, kernels={kernel.name: kernel for kernel in chosen})
     with contextlib.closing(Bench(backend(target.backend).driver.device_type)) as bench:
-        with compiling(narrowed, dict.fromkeys([target])) as compiler:
+        with (
+            _toolchains.chosen(narrowed, [str(target)]) as toolchains,
+            compiling(narrowed, toolchains) as compiler,
+        ):
             described = compiler.described[target]
             planner = Planner(narrowed, target, described)
             contests = [c for k in chosen for c in planner.contests(k, samples[k.name], dtypes)]
