@@ -1,5 +1,7 @@
 """What a vendor's package needs to add a back end or hints. See docs/plugins.md."""
 
+from pathlib import Path
+
 from kernelkiln._errors import CompileError
 from kernelkiln.compiler._backend import Backend, Driver, backend
 from kernelkiln.compiler._hints._declaration import (
@@ -30,4 +32,10 @@ __all__ = [
     "Use",
     "WithoutEffect",
     "backend",
+    "driver_header",
 ]
+
+
+def driver_header() -> Path:
+    """driver.h, which declares what a `Driver.library` must implement."""
+    return Path(__file__).parent / "runtime" / "native" / "driver.h"

@@ -2,14 +2,15 @@
 
 from typing import Any
 
-from kernelkiln.compiler._hints import _hooks
+from kernelkiln.compiler._hints import _hooks, _tags
 from kernelkiln.compiler._hints._declaration import Hint, Use
 
 
 def _prefetch(use: Use, module: Any) -> Any:
-    for name, result in _hooks.tagged(use, module):
-        if name == "tt.load":
-            _hooks.flag(result, "kiln.prefetch", module)
+    from triton._C.libtriton import ir
+
+    for result in _tags.tagged_results(use, module, "tt.load"):
+        result.set_attr("kiln.prefetch", ir.builder(module.context).get_unit_attr())
     return module
 
 
@@ -18,8 +19,8 @@ _NO_PIPELINE = "a CPU overlaps iterations by itself. On a load, `dma` prefetches
 _NO_PROMISES = "the CPU's vector accesses need no alignment, and it finds runs of addresses itself"
 
 HINTS = (
-    Hint("shared_memory", loaded=_hooks.tag, stages={"ttir": _prefetch}),
-    Hint("dma", loaded=_hooks.tag, stages={"ttir": _prefetch}),
+    Hint("shared_memory", loaded=_hooks.tag_tile, stages={"ttir": _prefetch}),
+    Hint("dma", loaded=_hooks.tag_tile, stages={"ttir": _prefetch}),
     Hint("streaming", store=_hooks.setting("cache_modifier", ".cs")),
     Hint("unroll", loop=_hooks.unroll),
     Hint("evict_first", unsupported=_NO_POLICY),

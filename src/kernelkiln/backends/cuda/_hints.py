@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from kernelkiln._errors import KilnError
-from kernelkiln.compiler._hints import _hooks, _pipelining, _staging
+from kernelkiln.compiler._hints import _hooks, _pipelining, _staging, _tags
 from kernelkiln.compiler._hints._declaration import (
     Access,
     Hint,
@@ -13,6 +13,7 @@ from kernelkiln.compiler._hints._declaration import (
     Use,
     WithoutEffect,
 )
+from kernelkiln.compiler._records import Binary
 
 # The most shared memory that one block can opt in to, in KiB (CUDA C++ Programming Guide).
 _FITS = _staging.fitting(
@@ -40,7 +41,12 @@ def _policy(argument: str, value: str) -> Callable[[Use, Access], None]:
 
 
 def _caching(name: str, argument: str, value: str) -> Hint:
-    return Hint(name, load=_policy(argument, value), store=_policy(argument, value))
+    hook = _policy(argument, value)
+    return Hint(name, load=hook, store=hook, loaded=_tags.tag, evidence=_loads_with(value))
+
+
+def _loads_with(qualifier: str) -> Callable[[Use, Binary], str | None]:
+    return _hooks.seen_as(_tags.TILE_LOAD, rf"^ld\.global.*\b({qualifier.lstrip('.')})\b")
 
 
 def _stream_load(use: Use, access: Access) -> None:
@@ -67,8 +73,14 @@ def _check_specializable(use: Use, module: Any) -> Any:
 
 
 def _staged(name: str) -> Hint:
-    stages = {"ttgir": _staging.stage_loads}
-    return Hint(name, loaded=_hooks.tag, stages=stages, check=_FITS, fallback=_staging.TOO_NARROW)
+    return Hint(
+        name,
+        loaded=_hooks.tag_tile,
+        stages={"ttgir": _staging.stage_loads},
+        check=_FITS,
+        evidence=_hooks.seen_as(_staging.ASYNC_COPY, r"^cp\.async\.c[ag]"),
+        fallback=_staging.TOO_NARROW,
+    )
 
 
 _INDEPENDENT = {"ttir": _pipelining.check_independent}
@@ -79,7 +91,13 @@ HINTS = (
     _caching("evict_first", "eviction_policy", "evict_first"),
     _caching("evict_last", "eviction_policy", "evict_last"),
     _caching("cache_global", "cache_modifier", ".cg"),
-    Hint("streaming", load=_stream_load, store=_policy("cache_modifier", ".cs")),
+    Hint(
+        "streaming",
+        load=_stream_load,
+        store=_policy("cache_modifier", ".cs"),
+        loaded=_tags.tag,
+        evidence=_loads_with("cs|evict_first"),
+    ),
     Hint("num_stages", loop=_pipelining.num_stages, stages=_INDEPENDENT, check=_FITS),
     Hint("multibuffer", loop=_pipelining.multibuffer, stages=_INDEPENDENT, check=_FITS),
     Hint("unroll", loop=_hooks.unroll, check=_FITS),

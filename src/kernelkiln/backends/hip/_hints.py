@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from kernelkiln.compiler._hints import _hooks, _pipelining, _staging
+from kernelkiln.compiler._hints import _hooks, _pipelining, _staging, _tags
 from kernelkiln.compiler._hints._declaration import Access, Hint, NotApplicable, Use
 
 # LDS for one workgroup, in KiB.
@@ -18,7 +18,7 @@ def _tag(use: Use, access: Access) -> None:
         raise NotApplicable(
             f"Triton copies straight into LDS only on {', '.join(_WITH_DIRECT_LOADS)}"
         )
-    _hooks.tag(use, access)
+    _hooks.tag_tile(use, access)
 
 
 def _stage_loads(use: Use, module: Any) -> Any:
@@ -45,12 +45,19 @@ def _summing_layouts(module: Any) -> list[str]:
 
 
 def _staged(name: str) -> Hint:
-    stages = {"ttgir": _stage_loads}
-    return Hint(name, loaded=_tag, stages=stages, check=_FITS, fallback=_staging.TOO_NARROW)
+    return Hint(
+        name,
+        loaded=_tag,
+        stages={"ttgir": _stage_loads},
+        check=_FITS,
+        evidence=_hooks.seen_as(_staging.ASYNC_COPY, r"load_lds| lds"),
+        fallback=_staging.TOO_NARROW,
+    )
 
 
 # Triton turns .cg on a load, and .cs on a store, into AMD's non-temporal flag.
 _BYPASS, _STREAM = _hooks.setting("cache_modifier", ".cg"), _hooks.setting("cache_modifier", ".cs")
+_BYPASSED = _hooks.seen_as(_tags.TILE_LOAD, r"_load_.* (nt|slc|th:TH_LOAD_NT)")
 _INDEPENDENT = {"ttir": _pipelining.check_independent}
 _NO_PRIORITY = "Triton has no eviction priorities for AMD. `streaming` is the nearest"
 
@@ -59,8 +66,8 @@ HINTS = (
     _staged("dma"),
     Hint("evict_first", unsupported=_NO_PRIORITY),
     Hint("evict_last", unsupported="Triton has no eviction priorities for AMD"),
-    Hint("cache_global", load=_BYPASS, store=_BYPASS),
-    Hint("streaming", load=_BYPASS, store=_STREAM),
+    Hint("cache_global", load=_BYPASS, store=_BYPASS, loaded=_tags.tag, evidence=_BYPASSED),
+    Hint("streaming", load=_BYPASS, store=_STREAM, loaded=_tags.tag, evidence=_BYPASSED),
     Hint("num_stages", loop=_pipelining.num_stages, stages=_INDEPENDENT, check=_FITS),
     Hint("multibuffer", loop=_pipelining.multibuffer, stages=_INDEPENDENT, check=_FITS),
     Hint("unroll", loop=_hooks.unroll, check=_FITS),

@@ -85,6 +85,8 @@ class Hint:
     """By a stage's name: takes the stage's output, and returns what is to stand for it."""
     check: Callable[[Use, Binary], None] | None = None
     """Sees the finished binary, and may still refuse."""
+    evidence: Callable[[Use, Binary], str | None] | None = None
+    """Says what shows the effect in the binary's stages. None asks for a compilation without it."""
     fallback: str | None = None
     """If given, a kernel that does not compile with the hint goes without it, for this reason."""
     unsupported: str | None = None
@@ -93,6 +95,11 @@ class Hint:
     def __post_init__(self) -> None:
         if not (isinstance(self.name, str) and self.name.isidentifier()):
             raise KilnError(f"a hint's name must be an identifier, not {self.name!r}")
+        if self.values is not None and not (isinstance(self.values, Sequence) and self.values):
+            raise KilnError(
+                f"the values of the hint {self.name!r} must be a range or a tuple of integers, "
+                f"not {self.values!r}"
+            )
         for role, (subject, kind) in _SUBJECTS.items():
             if (hook := getattr(self, role)) is not None:
                 _check_hook(self.name, role, hook, subject, kind)
@@ -113,12 +120,13 @@ _SUBJECTS: dict[str, tuple[str, type]] = {
     "statement": ("statement", Statement),
     "loop": ("loop", Loop),
     "check": ("binary", Binary),
+    "evidence": ("binary", Binary),
 }
 
 
 def _check_hook(name: str, role: str, hook: Any, subject: str, kind: type | None) -> None:
     """A hook takes two positional arguments, and is not annotated with another hook's types."""
-    expected = f"(use: Use, {subject}: {kind.__name__}) -> None" if kind else "(use: Use, output)"
+    expected = f"(use: Use, {subject}: {kind.__name__})" if kind else f"(use: Use, {subject})"
     problem = f"the hook {role} of the hint {name!r} must have the form {expected}"
     if not callable(hook):
         raise KilnError(f"{problem}, but it is {hook!r}, which cannot be called")

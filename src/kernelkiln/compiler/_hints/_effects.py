@@ -47,7 +47,7 @@ def compile_hinted(job: Job, functions: Sequence[Any]) -> Binary:
         for each in weaving.active:
             if each not in weaving.uses:
                 outcomes[each] = weaving.refusals.get(each) or WithoutEffect(_UNREACHED)
-        outcomes |= _measure(job, [each for each in placed if each in weaving.uses], binary)
+        outcomes |= _measure(job, weaving, binary)
     except HookFailure as failure:
         raise failure.error from failure.__cause__
     reports = tuple(_report(each, outcomes[each]) for each in placed)
@@ -164,14 +164,20 @@ def _fall_back(job: Job, hints: Sequence[Placed], error: CompileError) -> dict[P
     )
 
 
-def _measure(job: Job, hints: Sequence[Placed], binary: Binary) -> dict[Placed, Refusal | str]:
+def _measure(job: Job, weaving: Weaving, binary: Binary) -> dict[Placed, Refusal | str]:
     """A hint without effect stays out of later trials, so one of two that do the same counts."""
     outcomes: dict[Placed, Refusal | str] = {}
-    kept = list(hints)
-    for each in reversed(hints):
-        kind, listing = _last_listing(binary)
+    kind, listing = _last_listing(binary)
+    kept = [each for each in weaving.active if each in weaving.uses]
+    for each in reversed(kept):
+        assert each.hint
+        if each.hint.evidence:
+            look = functools.partial(each.hint.evidence, weaving.uses[each], binary)
+            if seen := weaving.run(each, look):
+                outcomes[each] = seen
+                continue
         rest = [other for other in kept if other is not each]
-        without = _trial(job, rest, binary, stop_early=not (each.hint and each.hint.stages))
+        without = _trial(job, rest, binary, stop_early=not each.hint.stages)
         if without is None:
             outcomes[each] = "the other hints do not compile without it"
         elif without == listing:
@@ -201,6 +207,10 @@ def _trial(job: Job, hints: Sequence[Placed], binary: Binary, stop_early: bool) 
         other = _compile(job, Weaving(hints, job.target), watchers)
     except _Listed as listed:
         return listed.listing
-    except (CompileError, _Withdrawn):
+    except _Withdrawn as withdrawn:
+        return _trial(
+            job, [each for each in hints if each not in withdrawn.refusals], binary, False
+        )
+    except CompileError:
         return None
     return listing if other.image and other.image == binary.image else _last_listing(other)[1]

@@ -62,7 +62,11 @@ class Weaving:
         generator.call_JitFunction = lambda fn, *rest, **named: call(self.view(fn), *rest, **named)
         generator.visit_Deferred = lambda node: node.evaluate(generator)
 
-    def offer(self, hints: Iterable[Placed], role: str, generator: Any, subject: Any) -> None:
+    def offer(
+        self, hints: Iterable[Placed], role: str, generator: Any, subject: Any
+    ) -> list[Placed]:
+        """Run one hook of each hint that has it. Returns the hints that have not refused."""
+        willing = []
         for placed in hints:
             if hook := getattr(placed.hint, role):
                 use = self._use(placed, generator)
@@ -70,8 +74,10 @@ class Weaving:
                     self.run(placed, functools.partial(hook, use, subject))
                 except (NotApplicable, WithoutEffect) as refusal:
                     self.refusals[placed] = refusal
-                else:
-                    self.uses[placed] = use
+                    continue
+                self.uses[placed] = use
+            willing.append(placed)
+        return willing
 
     def refuse(self, hints: Iterable[Placed], refusal: Refusal) -> None:
         self.refusals |= dict.fromkeys(hints, refusal)
@@ -190,7 +196,7 @@ class _Weaver(ast.NodeTransformer):
         bound.apply_defaults()
         given = {k: _plain(v) for k, v in bound.arguments.items() if not k.startswith("_")}
         access = Access(builtin.__name__, given)
-        self.weaving.offer(hints, access.kind, generator, access)
+        hints = self.weaving.offer(hints, access.kind, generator, access)
         result = _call(generator, builtin, **access.arguments)
         self.accesses.append(access)
         if access.kind == "store":

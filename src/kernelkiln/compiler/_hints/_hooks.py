@@ -1,9 +1,11 @@
 """Hooks that several back ends' tables share. Triton is imported only when one runs."""
 
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable
 from typing import Any
 
 from kernelkiln._errors import KilnError
+from kernelkiln.compiler._hints import _listing, _tags
 from kernelkiln.compiler._hints._declaration import (
     Access,
     Loop,
@@ -12,6 +14,7 @@ from kernelkiln.compiler._hints._declaration import (
     Use,
     WithoutEffect,
 )
+from kernelkiln.compiler._records import Binary
 
 
 def check_cacheable(access: Access) -> None:
@@ -34,29 +37,24 @@ def setting(argument: str, value: str) -> Callable[[Use, Access], None]:
     return hook
 
 
-def tag(use: Use, access: Access) -> None:
-    """Mark a load through its location. Passes that rebuild a load drop its attributes."""
+def tag_tile(use: Use, access: Access) -> None:
     check_cacheable(access)
     if not access.result.type.is_block():
         raise NotApplicable("it loads a single value, not a tile")
-    handle = access.result.handle
-    handle.set_loc(use.builder.create_name_loc(use.mark, handle.get_loc()))
+    _tags.tag(use, access)
 
 
-def tagged(use: Use, module: Any) -> Iterator[tuple[str, Any]]:
-    """The name and the first result of each operation that has come of a tagged load."""
-    ops: list[Any] = []
-    module.walk(ops.append)
-    for op in ops:
-        if op.get_num_results() and f'"{use.mark}"' in str(op.get_result(0).get_loc()):
-            yield op.get_name(), op.get_result(0)
+def seen_as(operation: str, instruction: str) -> Callable[[Use, Binary], str | None]:
+    """Evidence: the tagged load is such an operation in the TTGIR, and so lowers to these."""
 
+    def evidence(use: Use, binary: Binary) -> str | None:
+        lines = binary.stages["ttgir"].split("\n")
+        if not any(re.search(operation, lines[n]) for n in _tags.tagged_lines(use, lines)):
+            return None
+        kind, listing = next(reversed(binary.stages.items()))
+        return _listing.sighting(listing, kind, instruction)
 
-def flag(value: Any, name: str, module: Any) -> None:
-    """Give the operation behind a value an attribute."""
-    from triton._C.libtriton import ir
-
-    value.set_attr(name, ir.builder(module.context).get_unit_attr())
+    return evidence
 
 
 def unroll(use: Use, loop: Loop) -> None:

@@ -32,6 +32,13 @@ def difference(before: str, after: str, kind: str) -> str:
     return f"in the {kind} it {' and '.join(changes)}"
 
 
+def sighting(text: str, kind: str, pattern: str) -> str | None:
+    """The instructions that match, in words, if there are any."""
+    found = {name: n for name, n in instructions(text, kind).items() if re.search(pattern, name)}
+    shown = _most_telling(collections.Counter(found), collections.Counter())
+    return f"the {kind} has {shown}" if found else None
+
+
 def _most_telling(changed: collections.Counter[str], other: collections.Counter[str]) -> str:
     """Memory instructions first, and among them those that the other listing lacks."""
     names = sorted(changed, key=lambda n: (not _MEMORY.search(n), n in other, -changed[n], n))

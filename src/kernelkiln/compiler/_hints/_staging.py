@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from kernelkiln.compiler._hints import _hooks
+from kernelkiln.compiler._hints import _tags
 from kernelkiln.compiler._hints._declaration import Use, WithoutEffect
 from kernelkiln.compiler._records import Binary
 
@@ -16,14 +16,13 @@ TOO_NARROW = (
     "an asynchronous copy moves at least 4 aligned bytes a thread, and these addresses or this "
     "mask are not known to allow that"
 )
-_FLAG = "kiln.staged"
-_LOADS = "tt.load", "amdg.buffer_load"
+ASYNC_COPY = r" = (ttg\.async_copy_global_to_local|amdg\.buffer_load_to_local) "
 _VALUE = r"%[\w$.#-]+"
 _LOAD = re.compile(
     rf"\s*(?P<result>{_VALUE}) = (?:tt\.load|amdg\.buffer_load) (?P<pointer>{_VALUE})"
     rf"(?:\[(?P<offsets>{_VALUE})\])?(?:, (?P<mask>{_VALUE}))?(?:, (?P<other>{_VALUE}))?"
     r"(?P<options>.*) : [^:]*tensor<(?P<shape>(?:\d+x)+)(?:!tt\.ptr<)?(?P<element>\w+)>?, "
-    r"(?P<layout>#.*)> loc\("
+    r"(?P<layout>#.*)> (?P<location>loc\(.*)"
 )
 # What the wait for a copy may be moved past: nothing that writes to global memory or branches.
 _HARMLESS = re.compile(
@@ -44,6 +43,7 @@ class _Load(NamedTuple):
     shape: str
     element: str
     layout: str
+    location: str
 
     def tile(self, element: str) -> str:
         return f"tensor<{self.shape}{element}, {self.layout}>"
@@ -52,26 +52,22 @@ class _Load(NamedTuple):
 def stage_loads(use: Use, module: Any) -> Any:
     from kernelkiln.compiler import _triton
 
-    found = list(_hooks.tagged(use, module))
-    loads = [result for name, result in found if name in _LOADS]
+    text = str(module)
+    lines = text.split("\n")
+    tagged = _tags.tagged_lines(use, lines)
+    loads = [number for number in tagged if re.search(_tags.TILE_LOAD, lines[number])]
     if not loads:
-        if any("async_copy" in name or "load_to_local" in name for name, _ in found):
+        if any(re.search(ASYNC_COPY, lines[number]) for number in tagged):
             raise WithoutEffect("the load is an asynchronous copy through shared memory already")
         raise WithoutEffect("the compiler has removed this load, or merged it with another")
     if module.get_int_attr("ttg.num-ctas") != 1:
         raise WithoutEffect("a tile that is spread over a cluster (num_ctas) is not staged")
-    copy = _triton.parse_module(str(module), module.context)
-    for name, result in _hooks.tagged(use, copy):
-        if name in _LOADS:
-            _hooks.flag(result, _FLAG, copy)
-    text = str(copy)
-    lines = text.split("\n")
-    # From the last to the first, so that the earlier lines keep their numbers.
-    for number in reversed([number for number, line in enumerate(lines) if _FLAG in line]):
+    for number in reversed(loads):  # So that the earlier lines keep their numbers.
         if not (match := _LOAD.match(lines[number])):
             raise WithoutEffect("only a tile of numbers can be staged")
         load = _Load(**match.groupdict())
-        start, finish = _copy(load, f"%{use.mark}.{number}.", _order(load, text))
+        parts = _copy(load, f"%{use.mark}.{number}.", _order(load, text))
+        start, finish = ([f" {line} {load.location}" for line in part] for part in parts)
         needed = _first_need(lines, number + 1, load.result)
         lines[number:needed] = [*start, *lines[number + 1 : needed], *finish]
     return _triton.parse_module("\n".join(lines), module.context)

@@ -1,0 +1,1 @@
+"""The Acme back end for kernelkiln."""
