@@ -95,7 +95,8 @@ def _platforms(foreign: Mapping[str, bytes], host: str) -> tuple[tuple[str, ...]
 
 def _audit(files: Mapping[str, bytes], host: str) -> dict[str, str]:
     with tempfile.TemporaryDirectory() as folder:
-        wheel = Path(folder, f"probe-0-py3-none-linux_{host}.whl")
+        # The name tells auditwheel which libc to judge by. It plays no part in the verdict.
+        wheel = Path(folder, f"probe-0-py3-none-manylinux_2_17_{host}.whl")
         with zipfile.ZipFile(wheel, "w") as archive:
             for path, data in files.items():
                 archive.writestr(f"probe/{path}", data)

@@ -119,7 +119,8 @@ def _exactly(pinned: Pin) -> str:
 
 def copy_live(source: Source, pinned: Pin, destination: Path) -> None:
     """Copy a folder or the installed Triton, which must still be what was pinned."""
-    if _trees.tree_sha256(_trees.copy_files(live_files(source), destination)) != pinned.sha256:
+    _trees.copy_files(live_files(source), destination)
+    if pin(source).sha256 != pinned.sha256:
         raise ToolchainError(f"{source.spelling} changed while it was copied. Build again.")
 
 

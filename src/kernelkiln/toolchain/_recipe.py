@@ -2,6 +2,7 @@
 
 import codecs
 import hashlib
+import os
 import re
 import urllib.parse
 from collections.abc import Iterator
@@ -132,7 +133,7 @@ def load_recipe(name: str | Path) -> Recipe:
 def _path(folder: Path, text: str) -> Path:
     if "\0" in text:
         raise ToolchainError(f"{text!r} is not a path")
-    return (folder / Path(text.replace("\\", "/")).expanduser()).resolve()
+    return (folder / os.path.expanduser(text.replace("\\", "/"))).resolve()
 
 
 def _patch(node: Node) -> Patch:
@@ -182,6 +183,8 @@ def _source(node: Node) -> Source:
 
 def parse_source(spelling: str, folder: Path) -> Source:
     """A source in pip's spelling. Paths start at `folder`."""
+    if not spelling.strip():
+        raise ToolchainError("it is empty. Give a requirement, a path or a URL.")
     text = re.sub(r"^[\w.-]+\s*@\s*(?=git\+|\w+://)", "", spelling.strip())
     place, *fragment = re.split(r"#(?=(?:sha256|subdirectory|egg)=)", text, maxsplit=1)
     extras = dict(urllib.parse.parse_qsl("".join(fragment), keep_blank_values=True))
@@ -198,14 +201,19 @@ def parse_source(spelling: str, folder: Path) -> Source:
         place = urllib.parse.unquote(urllib.parse.urlsplit(place).path)
     elif "://" in place:
         raise ToolchainError(f"cannot fetch {place}. Use http, https, file, or git+ and a URL.")
-    if not place.endswith(_ARCHIVES) and not re.search(r"^[.~]|[/\\]", place):
-        return _requirement(spelling, text)
     path = _path(folder, place)
+    if not (place.endswith(_ARCHIVES) or re.search(r"^[.~]|[/\\]", place) or _is_project(path)):
+        return _requirement(spelling, text)
     if path.is_dir() and sha256 is None:
         return Source("folder", spelling, str(path), None, subdirectory)
     if not path.exists():
         raise ToolchainError(f"{path} does not exist")
     return _archive(Source("file", spelling, str(path), sha256, subdirectory))
+
+
+def _is_project(folder: Path) -> bool:
+    """A bare name means the project beside the recipe, not a stranger's of that name."""
+    return any(os.path.isfile(folder / name) for name in ("pyproject.toml", "setup.py"))
 
 
 def _requirement(spelling: str, text: str) -> Source:

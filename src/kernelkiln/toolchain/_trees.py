@@ -55,12 +55,11 @@ def remembered(files: Files, compute: Callable[[], str]) -> str:
     return known
 
 
-def copy_files(files: Files, destination: Path) -> dict[str, Path]:
+def copy_files(files: Files, destination: Path) -> None:
     """Never by hard links, through which a later write would reach the original."""
-    copies = {name: destination / name for name in files}
-    for name, copy in copies.items():
+    for name in files:
+        copy = destination / name
         copy.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(files[name], copy)
         if os.access(files[name], os.X_OK):
             copy.chmod(0o755)
-    return copies
