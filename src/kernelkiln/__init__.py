@@ -13,10 +13,21 @@ if TYPE_CHECKING:
     from kernelkiln.build._build import build_wheel
     from kernelkiln.build._init import init_project
     from kernelkiln.build._inspect import inspect_wheel
+    from kernelkiln.build._record._record import record_project
+    from kernelkiln.build._tune._tune import tune
     from kernelkiln.jit._activate import activate
 
 __version__ = "0.1.0"
-__all__ = ["KilnError", "__version__", "activate", "build_wheel", "init_project", "inspect_wheel"]
+__all__ = [
+    "KilnError",
+    "__version__",
+    "activate",
+    "build_wheel",
+    "init_project",
+    "inspect_wheel",
+    "record_project",
+    "tune",
+]
 
 # Imported on first use: `kernelkiln.trace` must work where Triton is not installed.
 _HOMES = {
@@ -24,6 +35,8 @@ _HOMES = {
     "build_wheel": "build._build",
     "init_project": "build._init",
     "inspect_wheel": "build._inspect",
+    "record_project": "build._record._record",
+    "tune": "build._tune._tune",
 }
 
 

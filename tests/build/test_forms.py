@@ -42,6 +42,11 @@ def rows(a, index, b, sums, counter, M, N, B: tl.constexpr):
     tl.store(sums + m, tl.sum(tile, 1), mask=m < M)
     bump(counter)
 
+@triton.jit
+def shifted(a, n, B: tl.constexpr):
+    places = (tl.program_id(0) << 10) + tl.arange(0, B)
+    tl.store(a + places, 1.0, mask=places < n)
+
 @triton.jit(do_not_specialize=["n"])
 def unspecialised(a, n, B: tl.constexpr):
     tl.store(a + tl.arange(0, B), 1.0, mask=tl.arange(0, B) < n)
@@ -66,6 +71,11 @@ sums = "*fp32"
 counter = "*i32"
 M = "i32"
 N = "i32"
+
+[tool.kernelkiln.kernels.shifted]
+source = "kernels.py:shifted"
+args = {{ a = "*fp32", n = "i32" }}
+variants = [{{ B = 1024 }}]
 
 [tool.kernelkiln.kernels.unspecialised]
 source = "kernels.py:unspecialised"
@@ -106,3 +116,9 @@ def test_only_a_condition_overrides_do_not_specialize(built):
     forms = built[0]["unspecialised"]["forms"]
     divisors = {(form["variant"], form["assumes"].get("multiple", {}).get("n")) for form in forms}
     assert divisors == {(1, 32), (2, None)}
+
+
+def test_an_access_that_the_analysis_cannot_follow_gets_tritons_best_case(built):
+    kernels, ir = built
+    assert kernels["shifted"]["forms"][0]["assumes"] == {"multiple": {"a": 16, "n": 16}}
+    assert "st.global.v4" in (ir / "shifted.v1.fast1.ptx").read_text()

@@ -125,7 +125,7 @@ def check_kernel(project: Project, kernel: Kernel, described: Description) -> No
             raise project.error(f"{place}.source", described.problems[spelling])
     function = described.functions[kernel.source]
     for parameter in function.parameters:
-        if parameter.constexpr and parameter.name in kernel.args:
+        if parameter.constexpr and parameter.name in kernel.args.keys() - kernel.generic:
             raise project.error(
                 f"{place}.args.{parameter.name}",
                 f"it is a constexpr of {function.name}, so its value belongs in `variants`",

@@ -1,6 +1,8 @@
 """Compiles a unit into its generic form and the faster forms that go before it."""
 
 import dataclasses
+import itertools
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -23,8 +25,9 @@ def compile_unit(unit: Unit, loader: Loader) -> Forms:
     names = _names(generic, parameters)
     module = _triton.parse_module(generic.stages["ttir"])
     roles = _analysis.roles(_ttir.parse(_triton.generic_text(module)))
-    for assumes in _faster(job, unit.assumes, roles, names):
-        if assumes != forms[0].assumes:
+    stronger = [unit.assumes, *_faster(job, unit.assumes, roles, names)]
+    for weaker, assumes in itertools.pairwise(stronger):
+        if assumes != weaker:
             binary = compile_job(assuming(job, assumes))
             if binary.image != forms[0].binary.image:
                 forms.insert(0, Form(assumes, binary, parameters))
@@ -78,7 +81,7 @@ def _faster(
     free = {
         position: name
         for position, name in names.items()
-        if not declared[name].do_not_specialize and job.signature[name][0] in "*iu"
+        if not declared[name].do_not_specialize and re.match(r"\*|[iu](?!1$)", job.signature[name])
     }
     equal = dict(given.equal)
     if "unit_stride" in useful:
@@ -91,7 +94,9 @@ def _faster(
         wanted = {
             free[position]: divisor
             for position, divisor in sorted(divisors.items())
-            if position in free and not declared[free[position]].do_not_specialize_on_alignment
+            if position in free
+            and free[position] not in equal
+            and not declared[free[position]].do_not_specialize_on_alignment
         }
         wanted = wanted if "aligned" in useful else {}
         return wanted | {k: max(v, wanted.get(k, 1)) for k, v in given.multiple.items()}
@@ -99,3 +104,6 @@ def _faster(
     pointers = dict.fromkeys(roles.pointers, _analysis.VECTOR_BYTES)
     yield Assumes(equal, multiples(pointers if roles.pointers_suffice else {}), small)
     yield Assumes(equal, multiples(pointers | roles.divisors), small)
+    # Triton's own best case. It is dropped if it gives the same binary.
+    guessed = dict.fromkeys(roles.unexplained - roles.unit_strides, _analysis.VECTOR_BYTES)
+    yield Assumes(equal, multiples(pointers | roles.divisors | guessed), small)

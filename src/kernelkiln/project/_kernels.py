@@ -11,7 +11,18 @@ from kernelkiln.project._table import Node
 from kernelkiln.runtime import _tables, _types
 
 MAX_VARIANTS = 4096
-_KEYS = "source", "dtypes", "args", "extents", "grid", "constants", "variants", "hints", "shapes"
+_KEYS = (
+    "source",
+    "dtypes",
+    "args",
+    "generic",
+    "extents",
+    "grid",
+    "constants",
+    "variants",
+    "hints",
+    "shapes",
+)
 _VARIANT_KEYS = "when", "targets", "dtypes", "hints", "configs"
 _DESCRIPTOR = re.compile(r"tensordesc<\w+\[(\w+(?:,\w+)*)\]>")
 
@@ -55,6 +66,7 @@ def read_kernel(name: str, node: Node) -> Kernel:
         extents=_read_extents(node.get("extents", {}), scope),
         hints=_tables_in(node.get("hints", [])),
         shapes=_tables_in(node.get("shapes", [])),
+        generic=tuple(each.choice("argument", args) for each in node.get("generic", []).elements()),
     )
 
 

@@ -44,6 +44,8 @@ class Kernel(Struct, frozen=True):
     hints: tuple[dict[str, Any], ...] = ()
     shapes: tuple[dict[str, Any], ...] = ()
     """Sample calls, for `tune`."""
+    generic: tuple[str, ...] = ()
+    """Constexprs that are in `args`, and so are compiled as run-time arguments."""
 
 
 class Project(Struct, frozen=True):
