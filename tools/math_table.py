@@ -8,6 +8,7 @@
 every function for AMD, and rewrites the table.
 """
 
+import hashlib
 import math
 import re
 import sys
@@ -23,10 +24,15 @@ sys.path.insert(0, str(REPOSITORY / "tests"))
 from extern import accuracy, kernels  # noqa: E402
 
 import kernelkiln  # noqa: E402
-from kernelkiln.compiler._extern._names import FORMS  # noqa: E402
+from kernelkiln.compiler._extern._names import BY_SYMBOL, FORMS  # noqa: E402
 
 COUNT = 4096
 HEAD = "| Function | Overloads | cpu | cuda | hip |\n|---|---|---|---|---|\n"
+
+
+def arguments_digest():
+    columns = (each for form in BY_SYMBOL.values() for each in accuracy.arguments(form, COUNT))
+    return hashlib.sha256(b"".join(column.tobytes() for column in columns)).hexdigest()
 
 
 def run(target, forms):
@@ -39,6 +45,7 @@ def measure(target, folder):
     with ProcessPoolExecutor(mp_context=get_context("spawn")) as pool:
         results = pool.map(run, [target] * len(batches), batches)
         arrays = {form.symbol: values for batch in results for form, values in batch.items()}
+    arrays["arguments"] = arguments_digest()
     Path(folder).mkdir(parents=True, exist_ok=True)
     np.savez_compressed(Path(folder, f"{target.replace(':', '-')}.npz"), **arrays)
 
@@ -63,6 +70,8 @@ def write(folder):
         backend: [np.load(path) for path in Path(folder).glob(f"{backend}*.npz")]
         for backend in ("cpu", "cuda")
     }
+    if {run["arguments"].item() for each in runs.values() for run in each} != {arguments_digest()}:
+        sys.exit(f"the results in {folder} are for other arguments: measure again")
     for forms in kernels.batches():
         kernels.compile_batch(forms, kernels.HIP)
     rows = {}

@@ -27,6 +27,7 @@ _RANGES = {
     "y0 y1 yn": ((0, 40),) * 2,
     "pow": ((-30, 30), (-200, 200)),
 }
+_LARGEST_POWER = 2200
 # The fast functions promise nothing outside these.
 _FAST_RANGES = {
     "fast_sinf fast_cosf": (-math.pi, math.pi),
@@ -61,7 +62,9 @@ def _random(form, kind, count, random):
         if form.name in ("jn", "yn"):
             return random.integers(-1, 30, count)
         if form.name in ("pow", "ldexp", "scalbn"):
-            return random.integers(-2200, 2200, count) >> random.integers(0, 10, count)
+            return random.integers(-_LARGEST_POWER, _LARGEST_POWER, count) >> random.integers(
+                0, 10, count
+            )
         shifts = random.integers(0, type.itemsize * 8, count) * random.integers(0, 2, count)
         return anything >> shifts.astype(type)
     if fast := _lookup(_FAST_RANGES, form.name):
@@ -177,29 +180,59 @@ def worst(form, count, results, counted=True):
     return found[at], f"{form.symbol}({case}) = {results[at]}, not {right}: {found[at]:.3g} ulps"
 
 
+def _libdevice_deviates(form, columns, nearest):
+    """The cases that docs/math.md lists as wrong in NVIDIA's library itself."""
+    first, last = columns[0], columns[-1]
+    if form.name == "jn":
+        return (first > 1) & (abs(last) < 1e-11)
+    if form.name == "yn":
+        return (first > 1) & (last == 0) & np.signbit(last)
+    if form.name == "fast_powf":
+        return (first == 1) & np.isnan(last)
+    if form.name == "hypot":
+        return nearest == np.finfo(np.float64).max
+    if form.name == "pow" and form.arguments[1] == "i32":  # the reciprocal of a power out of range
+        size, tiny = abs(nearest), np.finfo(nearest.dtype).tiny
+        return (last < 0) & (((size > 0) & (size < tiny)) | ((size > 1 / tiny) & (size < np.inf)))
+    return np.False_
+
+
 def counted(form, count, backend):
     """The cases that a back end is held to."""
-    columns = [*arguments(form, count), expected(form, count).nearest]
-    keep = np.ones(count, bool)
-    if backend == "cuda":  # Triton has libdevice flush subnormal fp32 numbers to zero.
-        for column in columns:
-            if column.dtype == np.float32:
-                keep &= ~(abs(column) < np.finfo(np.float32).tiny) | (column == 0)
+    columns, nearest = arguments(form, count), expected(form, count).nearest
+    if backend != "cuda":
+        return True
+    keep = ~_libdevice_deviates(form, columns, nearest)
+    # Triton has libdevice flush subnormal fp32 numbers to zero.
+    for column in (*columns, nearest):
+        if column.dtype == np.float32:
+            keep = keep & (~(abs(column) < np.finfo(np.float32).tiny) | (column == 0))
     return keep
 
 
-# Each back end's largest error in ulps, where it is not the default.
+# The largest error in ulps for fp32 and fp64, where it is not the back end's default.
+_DEFAULT_BOUNDS = {"cpu": (3, 3), "cuda": (4, 4)}
 _BOUNDS = {
     "cpu": {
-        "tan fast_tanf erfc erfcx normcdf normcdfinv erfinv erfcinv cyl_bessel_i0 cyl_bessel_i1": 4,
-        "lgamma tgamma y0 y1": 6,
-        "jn yn": 32,
-        "rcp64h": 2**34,  # only the upper half of the result is computed
+        "tan erfc erfcx normcdf normcdfinv erfinv erfcinv cyl_bessel_i0 cyl_bessel_i1": (3, 4),
+        "lgamma tgamma y0 y1": (3, 6),
+        "jn yn": (3, 32),
+        "rcp64h": (0, 2**34),  # only the upper half of the result is computed
     },
-    "cuda": {},
+    "cuda": {
+        "erfc erfcx normcdf normcdfinv erfinv erfcinv cyl_bessel_i0 cyl_bessel_i1": (6, 8),
+        "lgamma tgamma": (10, 10),
+        "j0 j1 y0 y1": (20, 2**15),
+        "jn yn": (64, 2**16),
+        "fast_tanf fast_expf fast_exp10f fast_powf": (64, 0),
+        "rcp64h": (0, 2**34),
+    },
 }
 
 
 def check(form, count, results, backend):
+    bounds = _lookup(_BOUNDS[backend], form.name, _DEFAULT_BOUNDS[backend])
+    if (backend, form.name, form.arguments[-1]) == ("cuda", "pow", "i32"):
+        bounds = (_LARGEST_POWER,) * 2  # libdevice multiplies repeatedly, and loses up to n ulps
     error, case = worst(form, count, results, counted(form, count, backend))
-    assert error <= _lookup(_BOUNDS[backend], form.name, 3), case
+    assert error <= bounds[form.result == "f64"], case

@@ -1,6 +1,7 @@
 """A user's own library: C, CUDA C, LLVM text and bitcode, through `prepare` and `activate`."""
 
 import math
+import platform
 import re
 from pathlib import Path
 
@@ -105,7 +106,8 @@ ALL_TYPES = (
 @every_target
 def test_every_kind_of_function_builds_and_is_inlined(write, target):
     stages = build(write("lib.c", TYPES_C), target, ALL_TYPES).stages
-    assert len(re.findall(r"^define ", stages["ll"], re.MULTILINE)) == 1
+    assert "__lib_" in stages["ttir"]
+    assert not re.search(r"call .*@(?!llvm\.|__nvvm_reflect)\w+\(", stages["ll"])
 
 
 def test_every_kind_of_function_runs(write):
@@ -114,6 +116,37 @@ def test_every_kind_of_function_runs(write):
     wanted += 3 * X + 6 + 42 + (X < 0) + X.abs()
     result = run(write("lib.c", TYPES_C), ALL_TYPES, X, torch.float64)
     torch.testing.assert_close(result, wanted, rtol=0, atol=1e-5)
+
+
+NEEDS_SUPPORT = """#include <string.h>
+float halves(double x) { return (_Float16)x + (float)(_Float16)(float)x * 2; }
+float brains(double x) { return (__bf16)x + (float)(__bf16)(float)x * 2; }
+float histogram(double x) {
+    int counts[600] = {0}, copy[600];
+    unsigned char bytes[8];
+    memcpy(bytes, &x, 8);
+    for (int i = 0; i < 8; i++) counts[bytes[i]]++;
+    memcpy(copy, counts, 4 * (300 + bytes[0]));
+    return copy[0];
+}
+"""
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="tests the oldest x86 level")
+def test_c_that_llvm_would_have_call_the_c_library(write):
+    edges = [0, 2.0**-25, 2.0**-25 * 1.01, 1 + 2.0**-11, 1 + 3 * 2.0**-11, 65519, 65520, math.inf]
+    edges += [math.nan, 1 + 2.0**-11 + 2.0**-40, 1 + 2.0**-8]
+    x = np.concatenate([edges, np.negative(edges), np.geomspace(1e-9, 1e6, 128 - 2 * len(edges))])
+    source, tensor = write("lib.c", NEEDS_SUPPORT), torch.from_numpy(x)
+    results = {
+        name: run(source, f"lib.{name}(v)", tensor, torch.float32, "cpu:x86_64-v1").numpy()
+        for name in ("halves", "brains", "histogram")
+    }
+    with np.errstate(over="ignore"):
+        once, twice = (each.astype("f2").astype("f4") for each in (x, x.astype("f4")))
+    np.testing.assert_array_equal(results["halves"], once + 2 * twice)
+    np.testing.assert_array_equal(results["brains"], 3 * tensor.bfloat16().float().numpy())
+    np.testing.assert_array_equal(results["histogram"], (x.view("u1").reshape(-1, 8) == 0).sum(1))
 
 
 def test_c_with_branches_and_math_is_vectorized(write):
@@ -130,7 +163,7 @@ def test_all_of_math_h_links(write, target):
         for name, form in C_FUNCTIONS.items()
     )
     text = "".join(f"float f{i}(float x) {{ return {call}; }}\n" for i, call in enumerate(calls))
-    source = write("lib.c", "#include <math.h>\n" + text)
+    source = write("lib.cu", text)
     chosen = [i for i, name in enumerate(C_FUNCTIONS) if name in ("jnf", "tgamma", "__fdividef")]
     assert build(source, target, " + ".join(f"lib.f{i}(v)" for i in chosen)).image
 

@@ -4,6 +4,7 @@ import platform
 from pathlib import Path
 
 from kernelkiln.backends.cpu._vecmath._catalogue import FORMULAS, MACHINES
+from kernelkiln.backends.cpu._vecmath._support import support_for
 from kernelkiln.compiler._extern._names import Form
 from kernelkiln.compiler._extern._portable._catalogue import write
 
@@ -40,6 +41,9 @@ class _CpuLinkage:
 
     def math(self, symbol: str, form: Form, arch: str) -> dict[str, str]:
         return write(symbol, form, FORMULAS[form.name], MACHINES[_or_baseline(arch)], None)
+
+    def support(self, text: str) -> str:
+        return support_for(text)
 
 
 LINKAGE = _CpuLinkage()

@@ -46,6 +46,9 @@ class _CudaLinkage:
         name = "saturatef" if form.name == "saturatef" else _C_NAMES[form].replace("__", "fast_")
         return write(symbol, form, calling(f"__nv_{name}", form), Machine(), None)
 
+    def support(self, text: str) -> str:
+        return ""
+
 
 LINKAGE = _CudaLinkage()
 

@@ -37,6 +37,9 @@ class _HipLinkage:
     def math(self, symbol: str, form: Form, arch: str) -> dict[str, str]:
         return write(symbol, form, formula_of(form), Machine(), None)
 
+    def support(self, text: str) -> str:
+        return ""
+
 
 LINKAGE = _HipLinkage()
 

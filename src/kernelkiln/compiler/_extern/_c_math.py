@@ -22,17 +22,18 @@ C_FUNCTIONS: dict[str, Form] = {
         if name != "pow" or "i32" not in form.arguments
     },
     **{f"__{name}": FORMS[f"fast_{name}"][0] for name in _FAST},
+    **dict(zip(("powif", "powi"), FORMS["pow"][2:], strict=True)),
     "__fdividef": FORMS["fast_dividef"][0],
     "__saturatef": FORMS["saturatef"][0],
 }
 
 _INTRINSICS = """
     exp exp2 exp10 log log2 log10 pow sin cos tan asin acos atan atan2 sinh cosh tanh
-    floor ceil trunc rint nearbyint round fma
+    floor ceil trunc rint nearbyint round fma ldexp powi
 """
 
 INTRINSICS: dict[str, str] = {
-    f"llvm.{name}.{kind}": name + suffix
+    f"llvm.{name}.{kind}{'.i32' * (name in ('ldexp', 'powi'))}": name + suffix
     for name in _INTRINSICS.split()
     for kind, suffix in [("f32", "f"), ("f64", "")]
 }

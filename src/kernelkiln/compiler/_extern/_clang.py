@@ -20,7 +20,7 @@ LANGUAGES = {
 _FLAGS = (
     *("-O2", "-ffreestanding", "-nostdlibinc", "-fno-stack-protector", "-fno-math-errno"),
     *("-fno-vectorize", "-fno-slp-vectorize", "-fno-discard-value-names", "-S", "-emit-llvm"),
-    "-Werror=return-type",
+    *("-Werror=return-type", "-Qunused-arguments"),
 )
 
 
@@ -30,7 +30,7 @@ def find_clang() -> list[str]:
     if ziglang is not None and ziglang.origin is not None:
         folder = Path(ziglang.origin).parent
         return [str(folder / "zig"), "clang", "-idirafter", str(folder / "lib" / "include")]
-    versions = ("clang", *(f"clang-{version}" for version in range(30, 14, -1)))
+    versions = ("clang", *(f"clang-{version}" for version in range(30, 13, -1)))
     found = next(filter(None, map(shutil.which, versions)), None)
     if found is None:
         raise LibraryError(

@@ -53,7 +53,7 @@ def link(
 ) -> str:
     """The library with all that it calls. Only wrappers are visible from outside."""
     text = re.sub(
-        r"@(llvm\.\w+\.f\d\d)\(",
+        r"@(llvm\.[\w.]+)\(",
         lambda call: f"@{INTRINSICS[call[1]]}.intrinsic(" if call[1] in INTRINSICS else call[0],
         str(source.module),
     )
@@ -65,6 +65,7 @@ def link(
         if is_exported(value) and not value.name.startswith("llvm."):
             value.linkage = "internal"
             value.name = f"{value.name}__body"
+    module.link_in(parse((_header(module) + linkage.support(text)).encode(), source.path, context))
     parts: dict[str, str] = {}
     for export in exports:
         parts |= _wrapped(name, export, f"{export.symbol}__body", module)

@@ -37,6 +37,9 @@ class Linkage(Protocol):
     def math(self, symbol: str, form: Form, arch: str) -> dict[str, str]:
         """LLVM text, by symbol, that defines `symbol` as this function of libdevice."""
 
+    def support(self, text: str) -> str:
+        """LLVM text for what the code generator would call on behalf of this text, or ""."""
+
 
 def linkage_of(name: str) -> Linkage | None:
     make = getattr(backend(name), "linkage", None)

@@ -14,6 +14,9 @@ from kernelkiln.compiler._extern._protocol import LibraryError, Linkage
 from kernelkiln.compiler._records import Target
 
 _SUFFIXES = (*LANGUAGES, ".ll", ".bc")
+_UNKNOWN_PROCESSOR = re.compile(
+    r"error: (invalid target ID|unknown target CPU|unsupported CUDA gpu)"
+)
 
 
 @dataclass(frozen=True)
@@ -70,8 +73,7 @@ def parse_file(path: Path, context: Any) -> Any:
 def read(path: Path, target: Target, linkage: Linkage, context: Any) -> Source:
     check_path(path)
     if path.suffix in LANGUAGES:
-        flags = [f"--target={linkage.triples(target.arch)[0]}", *linkage.clang_flags(target.arch)]
-        code, described, inputs = compile_source(path, label(target), flags)
+        code, described, inputs = _compile(path, target, linkage)
         return Source(path, parse(code, path, context), parse(described, path, context), (*inputs,))
     module = parse_file(path, context)
     if not takes(linkage, module.triple, target.arch):
@@ -86,6 +88,17 @@ def read(path: Path, target: Target, linkage: Linkage, context: Any) -> Source:
                 f"Compile it for {target.arch}, or give that target a library of its own."
             )
     return Source(path, module, module, (path.resolve(),))
+
+
+def _compile(path: Path, target: Target, linkage: Linkage) -> tuple[bytes, bytes, list[Path]]:
+    triple = f"--target={linkage.triples(target.arch)[0]}"
+    try:
+        return compile_source(path, label(target), [triple, *linkage.clang_flags(target.arch)])
+    except LibraryError as error:
+        if not _UNKNOWN_PROCESSOR.search(str(error)):
+            raise
+    # A system's clang may be older than the processor. The kernel's compiler does not mind.
+    return compile_source(path, label(target), [triple, *linkage.clang_flags("")])
 
 
 def takes(linkage: Linkage, triple: str, arch: str) -> bool:

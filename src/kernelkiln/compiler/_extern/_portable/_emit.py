@@ -1,6 +1,7 @@
 """Values whose operators write LLVM instructions, so that a formula reads as a formula.
 
-A value's kind is "f32", "f64", "i1", or "i" or "u" and any width. Its `lanes` is None for a scalar.
+A value's kind is "f32", "f64", "i1", or "i" or "u" and any width; "f16" and "bf16" can only be
+viewed as bits. Its `lanes` is None for a scalar.
 No instruction carries a fast-math flag: the algorithms count on every rounding that they write.
 """
 
@@ -10,6 +11,8 @@ import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
+
+_FLOAT_TYPES = {"f16": "half", "bf16": "bfloat", "f32": "float", "f64": "double"}
 
 Operand: TypeAlias = "Value | float"
 Values: TypeAlias = "tuple[Value, ...]"
@@ -25,7 +28,7 @@ class Machine:
 
 
 def element_type(kind: str) -> str:
-    return {"f32": "float", "f64": "double"}.get(kind) or f"i{kind[1:]}"
+    return _FLOAT_TYPES.get(kind) or f"i{kind[1:]}"
 
 
 def llvm_type(kind: str, lanes: int | None) -> str:

@@ -62,18 +62,15 @@ typedef double double_t;
 #define KILN_4(name) KILN_BOTH(name, KILN_SAME, KILN_XYZW, (x, y, z, w))
 
 KILN_1(floor) KILN_1(ceil) KILN_1(trunc) KILN_1(rint) KILN_1(nearbyint) KILN_1(round)
-KILN_1(sqrt) KILN_1(rsqrt) KILN_1(cbrt) KILN_1(rcbrt) KILN_1(logb)
+KILN_1(sqrt) KILN_1(rsqrt) KILN_1(cbrt) KILN_1(logb)
 KILN_1(exp) KILN_1(exp2) KILN_1(exp10) KILN_1(expm1)
 KILN_1(log) KILN_1(log2) KILN_1(log10) KILN_1(log1p)
 KILN_1(sin) KILN_1(cos) KILN_1(tan) KILN_1(sinpi) KILN_1(cospi)
 KILN_1(asin) KILN_1(acos) KILN_1(atan)
 KILN_1(sinh) KILN_1(cosh) KILN_1(tanh) KILN_1(asinh) KILN_1(acosh) KILN_1(atanh)
-KILN_1(erf) KILN_1(erfc) KILN_1(erfcx) KILN_1(erfinv) KILN_1(erfcinv)
-KILN_1(normcdf) KILN_1(normcdfinv) KILN_1(lgamma) KILN_1(tgamma)
-KILN_1(j0) KILN_1(j1) KILN_1(y0) KILN_1(y1) KILN_1(cyl_bessel_i0) KILN_1(cyl_bessel_i1)
+KILN_1(erf) KILN_1(erfc) KILN_1(lgamma) KILN_1(tgamma) KILN_1(j0) KILN_1(j1) KILN_1(y0) KILN_1(y1)
 KILN_2(atan2) KILN_2(copysign) KILN_2(nextafter) KILN_2(fdim) KILN_2(fmod) KILN_2(remainder)
-KILN_2(pow) KILN_2(hypot) KILN_2(rhypot)
-KILN_3(fma) KILN_3(norm3d) KILN_3(rnorm3d) KILN_4(norm4d) KILN_4(rnorm4d)
+KILN_2(pow) KILN_2(hypot) KILN_3(fma)
 KILN_BOTH(ilogb, KILN_INT, KILN_X, (x))
 KILN_BOTH(llrint, KILN_LONG, KILN_X, (x))
 KILN_BOTH(llround, KILN_LONG, KILN_X, (x))
@@ -82,6 +79,13 @@ KILN_BOTH(scalbn, KILN_SAME, KILN_XN, (x, n))
 KILN_BOTH(jn, KILN_SAME, KILN_NX, (n, x))
 KILN_BOTH(yn, KILN_SAME, KILN_NX, (n, x))
 
+/* CUDA's additions. In C these names are the user's, who may still declare and call them. */
+#ifdef __cplusplus
+KILN_1(rcbrt) KILN_1(erfcx) KILN_1(erfinv) KILN_1(erfcinv) KILN_1(normcdf) KILN_1(normcdfinv)
+KILN_1(cyl_bessel_i0) KILN_1(cyl_bessel_i1) KILN_2(rhypot)
+KILN_3(norm3d) KILN_3(rnorm3d) KILN_4(norm4d) KILN_4(rnorm4d)
+KILN_BOTH(powi, KILN_SAME, KILN_XN, (x, n))
+#endif
 KILN_PURE float __sinf(float), __cosf(float), __tanf(float), __expf(float), __exp10f(float);
 KILN_PURE float __logf(float), __log2f(float), __log10f(float), __saturatef(float);
 KILN_PURE float __powf(float, float), __fdividef(float, float);
