@@ -7,18 +7,16 @@ kernel of its own. Both are then timed in a way that shares no code with the tun
 """
 
 import argparse
-import importlib
 import itertools
 import json
 import shutil
 import statistics
-import sys
 import tempfile
 import time
-import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import _harness
 import tomlkit
 
 import kernelkiln
@@ -125,10 +123,9 @@ def write_project(folder, device, kernels):
 
 
 def load(folder, target):
-    with zipfile.ZipFile(kernelkiln.build_wheel(folder, targets=[target]).wheels[0]) as wheel:
-        wheel.extractall(folder / "site")
-    sys.path.insert(0, str(folder / "site"))
-    return importlib.import_module(folder.name).load()
+    return _harness.load(
+        kernelkiln.build_wheel(folder, targets=[target]).wheels[0], folder / "site"
+    )
 
 
 def arguments(torch, device, function, shape):
@@ -234,7 +231,7 @@ def main():
         result = tune(folders[0], device=device, cache=False)
         shutil.copy(result.file, options.output)
         wheels = pool.map(load, folders, [result.target] * 2)
-        import torch
+        import torch  # Meanwhile, and not before: tuning needs none in this process.
 
         wheels = list(wheels)
         rows = [row for name in cases for row in judge(torch, device, name, *wheels)]

@@ -20,7 +20,7 @@ def test_tunes_on_a_gpu_through_a_lost_context(tmp_path):
     assert result.target == gpu_target()
     append, pick, scaled = result.variants
     assert append.rejected == ()
-    assert pick.rules == ({"when": "n <= 1000", "SMALL": True}, {"SMALL": False})
+    assert [rule["SMALL"] for rule in pick.rules] == [True, False]
     assert scaled.rules == ({"MODE": "plain"},)
     reasons = rejections(scaled)
     assert set(reasons) == {'MODE="assert"', 'MODE="wrong"', 'MODE="overrun"'}

@@ -31,7 +31,11 @@ def test_the_command_finds_rules_that_a_build_follows(tmp_path):
     report = json.loads(run_cli("tune", folder, "--json").stdout)
     assert report["target"] == f"cpu:{platform.machine()}"
     (variant,) = report["variants"]
-    assert variant["rules"] == [{"when": "n <= 1000", "SMALL": True}, {"SMALL": False}]
+    small, large = variant["rules"]
+    assert (small["SMALL"], large) == (True, {"SMALL": False})
+    # Between 500 and 2000, which disagree, it timed 1072 by itself.
+    assert [each["arguments"]["n"] for each in variant["shapes"]] == [100, 500, 2000, 50000, 1072]
+    assert 500 < int(small["when"].removeprefix("n <= ")) < 1072
     assert variant["speedup"] > 1
 
     wheel = kernelkiln.build_wheel(folder).wheels[0]
@@ -44,7 +48,7 @@ def test_the_command_finds_rules_that_a_build_follows(tmp_path):
         pick(out, 100001)
 
     before = (folder / "tuning" / f"cpu-{platform.machine()}.toml").read_bytes()
-    assert "An earlier run had timed 4 of the shapes" in run_cli("tune", folder).stdout
+    assert "An earlier run had timed 5 of the shapes" in run_cli("tune", folder).stdout
     assert (folder / "tuning" / f"cpu-{platform.machine()}.toml").read_bytes() == before
 
 
@@ -180,7 +184,6 @@ def test_traced_shapes_are_added_and_the_rest_reported(tmp_path):
     file.write_text(json.dumps({"format": 1, "shapes": shapes}), encoding="utf-8-sig")
     result = tune(project(tmp_path, ROW_SUM, tables), shapes=file)
     assert result.variants[0].shapes[1]["arguments"] == {"rows": 3, "cols": 300, "stride": 300}
-    assert len(result.variants[0].shapes) == 2
     notes = "\n".join(result.notes)
     for said in "not built for bf16", "does not take M", "ro: no kernel", "row[4]: no variant":
         assert said in notes

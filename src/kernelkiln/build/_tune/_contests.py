@@ -1,25 +1,21 @@
 """Sorts sample calls into contests: one variant's candidates, for one dtype, over its shapes."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from kernelkiln._errors import ProjectError
 from kernelkiln.build import _plan
 from kernelkiln.build._plan import Entry
 from kernelkiln.build._tune import _choices
 from kernelkiln.build._tune._apply import family
 from kernelkiln.build._tune._calls import Call
 from kernelkiln.build._tune._choices import Choice
+from kernelkiln.build._tune._derived import Deriver, holds
 from kernelkiln.build._tune._samples import Sample
 from kernelkiln.compiler._records import Target
 from kernelkiln.compiler._units import Description
-from kernelkiln.project import _expressions
 from kernelkiln.project._model import Kernel, Project, Variant
 
 MAX_CALLS = 64
-_LARGEST_EDGE = 2**24
-_SMALLEST_SIZE = 65
-"""Below this, an integer is as likely a count of heads or a mode, which cannot be just anything."""
 _PROBE_BYTES = 2**28
 
 
@@ -31,27 +27,11 @@ class Contest:
     calls: list[Call]
     probes: list[Call]
     """Calls that are checked but not timed, since the rules will cover them too."""
+    deriver: Deriver
 
     def __str__(self) -> str:
         kernel, variant, dtype, _ = self.entries[0]
         return f"{kernel.name}{f'_{dtype}' if dtype else ''}, variant {variant.number}"
-
-
-def holds(variant: Variant, integers: Mapping[str, int]) -> bool:
-    try:
-        return bool(_expressions.evaluate(variant.when or "1", {**variant.integers(), **integers}))
-    except ArithmeticError:
-        return False
-
-
-def sizes_of(kernel: Kernel) -> list[str]:
-    """The arguments that the grid or the size of a tensor depends on."""
-    texts = [*(kernel.grid or ()), *kernel.extents.values()]
-    tables = (each for shape in kernel.shapes for each in shape.values() if isinstance(each, dict))
-    shapes = (table["shape"] for table in tables if isinstance(table.get("shape"), list))
-    texts += [size for shape in shapes for size in shape if isinstance(size, str)]
-    read = {name for text in texts for name in _expressions.names(text)}
-    return [name for name in kernel.args if name in read and "stride" not in name.lower()]
 
 
 class Planner:
@@ -121,14 +101,16 @@ class Planner:
         calls = [call for _, call in pairs]
         function = self.described.functions[kernel.source]
         varied = _choices.constants_in_play(kernel, variant, function).intersection(choices[0])
-        probes = _probes(*pairs[0], variants, dtype) if varied else ()
+        deriver = Deriver(pairs, variants, dtype)
+        probes = deriver.probes(calls[0]) if varied else ()
         limit = max(_PROBE_BYTES, calls[-1].bytes)
         chosen = [_choices.chosen(variant, choice) for choice in choices]
         return Contest(
             choices,
             [_plan.entry(kernel, each, dtype, self.target, self.described) for each in chosen],
             calls,
-            [probe for probe in probes if probe.bytes <= limit and probe not in calls],
+            [probe for probe in probes if probe.bytes <= limit],
+            deriver,
         )
 
 
@@ -164,43 +146,3 @@ def _taker(sample: Sample, dtype: str | None, variants: Sequence[Variant]) -> Va
         and holds(variant, integers)
     ]
     return min(agreeing, key=lambda each: len(sample.constants.keys() - each.values), default=None)
-
-
-def _probes(
-    sample: Sample, call: Call, variants: Sequence[Variant], dtype: str | None
-) -> Iterator[Call]:
-    """The calls that most often show a block size wrong: ragged ones, and the largest allowed.
-
-    They are for the last of `variants`, and so for none before it.
-    """
-    integers, (*earlier, variant) = call.integers, variants
-
-    def takes(values: Mapping[str, int]) -> bool:
-        return holds(variant, values) and not any(holds(each, values) for each in earlier)
-
-    ragged = dict(integers)
-    free = [name for name in integers if not isinstance(sample.node.value[name], str)]
-    for name in sizes_of(sample.kernel):
-        if name in free and integers[name] >= _SMALLEST_SIZE:
-            steps = (integers[name] - 2**power for power in range(integers[name].bit_length() - 1))
-            fitting = (value for value in steps if takes({**ragged, name: value}))
-            ragged[name] = next(fitting, integers[name])
-    bounded = [name for name in free if name in _expressions.names(variant.when or "1")]
-    edges = [{**integers, name: _edge(variant, integers, name)} for name in bounded]
-    for changed in [ragged, *edges]:
-        try:
-            scalars = {name: value for name, value in changed.items() if value != integers[name]}
-            probe = sample.resized(scalars, sample.node).call(dtype, variant.integers())
-        except ProjectError:
-            continue  # The sample does not say how its tensors follow the sizes.
-        if takes(probe.integers):
-            yield probe
-
-
-def _edge(variant: Variant, integers: Mapping[str, int], name: str) -> int:
-    """The largest value that the variant takes, or the present one if there is no bound."""
-    value = integers[name]
-    for power in reversed(range(_LARGEST_EDGE.bit_length())):
-        if holds(variant, {**integers, name: value + 2**power}):
-            value += 2**power
-    return value if value < _LARGEST_EDGE else integers[name]

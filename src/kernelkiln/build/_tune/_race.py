@@ -14,7 +14,8 @@ from kernelkiln.build._manifest import manifest_files
 from kernelkiln.build._plan import Entry
 from kernelkiln.build._tune._calls import Call
 from kernelkiln.build._tune._choices import spelled
-from kernelkiln.build._tune._contests import Contest, holds
+from kernelkiln.build._tune._contests import Contest
+from kernelkiln.build._tune._derived import holds
 from kernelkiln.build._tune._process import Bench, RunError
 from kernelkiln.compiler._cache import Cache
 from kernelkiln.compiler._units import Forms, Function

@@ -106,9 +106,12 @@ class Sample:
             if "stride" in name.lower() and isinstance(given, int) and given > 1:
                 raise place.error(f'{name} is a number in `shapes`, not an expression like "cols"')
             table = self.node.get(name) if isinstance(given, dict) else Node({}, place.file)
-            sizes = [*table.get("shape", []).of(list), *table.get("strides", []).of(list)]
-            if sizes and all(isinstance(each, int) for each in sizes) and max(sizes) > 1:
-                raise place.error(f'{name} has a fixed shape, not one like ["rows", "cols"]')
+            for key in "shape", "strides", "values":
+                listed = table.get(key, []).of(list)
+                if listed and all(isinstance(each, int) for each in listed) and max(listed) > 1:
+                    raise place.error(
+                        f'{name}.{key} has only numbers, and no expression like "cols"'
+                    )
         return Sample(self.kernel, Node({**self.node.value, **scalars}, place.file, place.place))
 
 

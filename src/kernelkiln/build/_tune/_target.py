@@ -27,20 +27,18 @@ def find_target(project: Project, device: str | None) -> tuple[Target, list[str]
         if names[0] not in backend_names():
             raise KilnError(f"unknown device {device!r}. {suggest(names[0], backend_names())}")
     wanted = expand_target(device) if device and ":" in device else own
-    notes: list[str] = []
-    problems = []
+    problems: list[str] = []
     for name in names:
         try:
             runs = [Target(name, arch) for arch in _archs(name)]
         except RunError as error:
-            problems.append(f"{name}: {error}")
+            problems.append(f"{name} is not tuned: {error}")
             continue
         if found := next((target for target in runs if target in wanted), None):
-            return found, notes
+            return found, problems
         if device == name:
             return runs[0], [f"{runs[0]} is not among the project's targets. Add it."]
-        problems.append(f"this machine has {runs[0]}, which is not among the targets")
-        notes.append(f"{problems[-1]}. To tune for it, say --device {name}.")
+        problems.append(f"this machine has {runs[0]}. To tune for that, say --device {name}.")
     asked = device or ", ".join(project.targets)
     raise KilnError("\n  ".join([f"there is no device here to tune on for {asked}:", *problems]))
 
