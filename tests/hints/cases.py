@@ -50,6 +50,19 @@ def kernel(x, out, n, BLOCK: tl.constexpr):
 """
 
 
+# Small tiles take the layouts of what they are broadcast into, so several threads hold each value.
+SCALED = """
+@triton.jit
+def kernel(x, out, n, BLOCK: tl.constexpr):
+    steps = tl.arange(0, BLOCK)
+    scale = tl.load(x + steps, mask=steps < n, other=2)  # <load>
+    tile = tl.zeros([BLOCK, BLOCK], tl.int32)
+    if n > 8:
+        tile += tl.load(x + steps, mask=steps < n, other=-1)[None, :]  # <load>
+    tl.store(out + steps[:, None] * BLOCK + steps, tile * scale[:, None] + 1)
+"""
+
+
 def _random(dtype, *shape):
     generator = torch.Generator().manual_seed(sum(shape))
     if dtype.is_floating_point:
@@ -96,6 +109,12 @@ def _transposed_add(dtype, n, block):
     return [x, x.new_zeros(block, block)], (1, 1), expected
 
 
+def _scaled(dtype, n, block):
+    x = _random(dtype, n)
+    scale, row = (torch.cat([x, x.new_full([block - n], other)]) for other in (2, -1))
+    return [x, x.new_zeros(block, block)], (1, 1), scale[:, None] * row * (n > 8) + 1
+
+
 class Subject(NamedTuple):
     source: str
     tensors: str
@@ -120,6 +139,7 @@ SUBJECTS = {
     "carry": Subject(CARRY, "out", _carry, (9,), "i32"),
     "move": Subject(MOVE, "x out", _move, (4096, 3000), "i8"),
     "transposed": Subject(TRANSPOSED_ADD, "x out", _transposed_add, (64, 48, 33), block=64),
+    "scaled": Subject(SCALED, "x out", _scaled, (64, 37, 5), "i32", 64),
 }
 CASES = {
     "staged": ("softmax", {"load": "shared_memory"}),
@@ -138,6 +158,7 @@ CASES = {
     "specialized": ("tma", {"loop": "warp_specialize"}),
     "carried": ("carry", {"loop": "num_stages=4", "load": "dma"}),
     "moved": ("move", {"load": "shared_memory"}),
+    "staged_small": ("scaled", {"load": "shared_memory"}),
     "staged_twice": ("transposed", {"load": "shared_memory"}),
 }
 

@@ -108,6 +108,15 @@ def test_amd_buffer_loads_are_staged_too():
     assert "load_lds" in listing(compile_(SOFTMAX, HIP, {"load": "dma"}, small=True))
 
 
+def test_amd_addresses_are_recomputed_for_direct_loads_and_not_sent_through_lds():
+    settings = {"BLOCK": 64, "small": True}
+    binary = compile_(cases.TRANSPOSED_ADD, HIP, {"load": "dma"}, **settings)
+    assert statuses(binary) == [("dma", "applied")] * 2
+    assert not re.search(r"convert_layout .*x(i1|!tt.ptr<f32>),", binary.stages["ttgir"])
+    gathered = compile_(GATHER.replace("places))", "places))  # <load>"), HIP, {"load": "dma"})
+    assert "global_load_lds" in listing(gathered)
+
+
 def test_copies_overlap_but_a_wait_never_passes_a_store():
     def order(source, **settings):
         ttgir = compile_(source, CUDA, {"load": "dma"}, **settings).stages["ttgir"]
@@ -126,8 +135,8 @@ def test_copies_overlap_but_a_wait_never_passes_a_store():
 @pytest.mark.parametrize(
     ("target", "source", "slots", "settings", "reason"),
     [
-        (CUDA, SOFTMAX, {"load": "dma"}, {"dtype": "fp16", "aligned": False}, "4 aligned bytes"),
-        (HIP, SOFTMAX, {"load": "dma"}, {"dtype": "fp16", "aligned": "pointers"}, "4 aligned"),
+        (CUDA, SOFTMAX, {"load": "dma"}, {"dtype": "fp16", "aligned": False}, "4 bytes a thread"),
+        (HIP, SOFTMAX, {"load": "dma"}, {"dtype": "fp16", "aligned": "pointers"}, "4 bytes a"),
         (CUDA, MATMUL, {"load": "shared_memory"}, HALF_TILES, "shared memory already"),
         ("cuda:sm_86", ROW_SUM, {"loop": "num_stages=32"}, {}, "sm_86 has 101376"),
         (CUDA, cases.CARRY, {"loop": "num_stages=3"}, {}, "may write a tensor that it reads"),

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from kernelkiln.backends.hip import _hints_addresses
 from kernelkiln.compiler._hints import _hooks, _pipelining, _staging, _tags
 from kernelkiln.compiler._hints._declaration import Access, Hint, NotApplicable, Use
 
@@ -31,17 +32,7 @@ def _stage_loads(use: Use, module: Any) -> Any:
     manager = ir.pass_manager(module.context)
     amd.passes.ttgpuir.add_coalesce_async_copy(manager, use.target.arch)
     manager.run(module, "kernelkiln")
-    tidied = _triton.parse_module(str(module), module.context)
-    _triton.run_passes(tidied, ["ttgpuir.remove_layout_conversions"])
-    return tidied if _summing_layouts(tidied) == _summing_layouts(module) else module
-
-
-def _summing_layouts(module: Any) -> list[str]:
-    """The layouts that decide in which order floats are added."""
-    ops: list[Any] = []
-    module.walk(ops.append)
-    sums = (op for op in ops if op.get_name() in ("tt.reduce", "tt.scan", "tt.dot"))
-    return [str(op.get_operand(0).get_type()) for op in sums]
+    return _triton.parse_module(_hints_addresses.recompute(use, str(module)), module.context)
 
 
 def _staged(name: str) -> Hint:
@@ -51,7 +42,7 @@ def _staged(name: str) -> Hint:
         stages={"ttgir": _stage_loads},
         check=_FITS,
         evidence=_hooks.seen_as(_staging.ASYNC_COPY, r"load_lds| lds"),
-        fallback=_staging.TOO_NARROW,
+        fallback=f"{_staging.TOO_NARROW}, and a tile that fills the workgroup",
     )
 
 

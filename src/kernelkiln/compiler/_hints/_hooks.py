@@ -41,6 +41,8 @@ def tag_tile(use: Use, access: Access) -> None:
     check_cacheable(access)
     if not access.result.type.is_block():
         raise NotApplicable("it loads a single value, not a tile")
+    if access.result.dtype.is_bool():
+        raise NotApplicable("it loads booleans. Load them as int8 and compare")
     _tags.tag(use, access)
 
 

@@ -13,20 +13,20 @@ from kernelkiln.compiler._hints._declaration import Use, WithoutEffect
 from kernelkiln.compiler._records import Binary
 
 TOO_NARROW = (
-    "an asynchronous copy moves at least 4 aligned bytes a thread, and these addresses or this "
-    "mask are not known to allow that"
+    "Triton cannot copy this tile asynchronously. That takes at least 4 bytes a thread, known to "
+    "be aligned and under one value of the mask"
 )
 ASYNC_COPY = r" = (ttg\.async_copy_global_to_local|amdg\.buffer_load_to_local) "
-_VALUE = r"%[\w$.#-]+"
+VALUE = r"%[\w$.#-]+"
 _LOAD = re.compile(
-    rf"\s*(?P<result>{_VALUE}) = (?:tt\.load|amdg\.buffer_load) (?P<pointer>{_VALUE})"
-    rf"(?:\[(?P<offsets>{_VALUE})\])?(?:, (?P<mask>{_VALUE}))?(?:, (?P<other>{_VALUE}))?"
+    rf"\s*(?P<result>{VALUE}) = (?:tt\.load|amdg\.buffer_load) (?P<pointer>{VALUE})"
+    rf"(?:\[(?P<offsets>{VALUE})\])?(?:, (?P<mask>{VALUE}))?(?:, (?P<other>{VALUE}))?"
     r"(?P<options>.*) : [^:]*tensor<(?P<shape>(?:\d+x)+)(?:!tt\.ptr<)?(?P<element>\w+)>?, "
     r"(?P<layout>#.*)> (?P<location>loc\(.*)"
 )
 # What the wait for a copy may be moved past: nothing that writes to global memory or branches.
 _HARMLESS = re.compile(
-    rf"\s*(?:{_VALUE} = )?(?:arith\.|math\.|amdg\.buffer_load "
+    rf"\s*(?:{VALUE} = )?(?:arith\.|math\.|amdg\.buffer_load "
     r"|ttg\.(?:convert_layout|local_|async_(?:copy_global|commit|wait))"
     r"|tt\.(?:splat|broadcast|expand_dims|addptr|make_range|get_|load|dot ))"
 )
