@@ -79,10 +79,13 @@ def test_other_types_and_tiles(cpu, dtype, result, tile):
     check_matmul(dtype, result, tile)
 
 
-def test_bf16_without_its_dot_instruction(cpu, monkeypatch, tmp_path):
+@pytest.mark.parametrize(
+    "types", [(torch.bfloat16, torch.float32), (torch.int8, torch.int32)], ids=str
+)
+def test_processors_with_no_dot_instruction(cpu, monkeypatch, tmp_path, types):
     monkeypatch.setenv("KERNELKILN_CACHE", str(tmp_path))
-    monkeypatch.setattr(_microkernel, "has_bf16_dot", lambda b: FALSE)
-    check_matmul(torch.bfloat16, torch.float32, (16, 64, 16), limit=128)
+    monkeypatch.setattr(_microkernel, "has_feature", lambda b, feature: FALSE)
+    check_matmul(*types, (16, 64, 16), limit=128)
 
 
 @triton.jit

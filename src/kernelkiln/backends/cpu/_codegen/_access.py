@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from kernelkiln.backends.cpu._codegen import _memory
-from kernelkiln.backends.cpu._codegen._affine import Affine, extent, vector
+from kernelkiln.backends.cpu._codegen._affine import Affine, all_clear, extent, vector
 from kernelkiln.backends.cpu._codegen._atomics import volatile_load
 from kernelkiln.backends.cpu._codegen._builder import FALSE, TRUE, Builder, Reg, constant, size_of
 from kernelkiln.backends.cpu._codegen._caching import prefetch_distance, streams_now
@@ -67,6 +67,9 @@ def _store(lo: Lowering, op: Op) -> None:
     def store_from(source: Tile, sweep: Sweep, careful: bool = False) -> None:
         def body(chunk: Chunk, index: Index) -> None:
             flags = mask.at(chunk, index)
+            if chunk.blank and flags != TRUE:
+                chunk.assume([all_clear(b, flags)])
+                return
             with b.when(TRUE if chunk.exit else b.some(vector(b, flags))):
                 values = source.vector(chunk, index)
                 _memory.store(chunk, pointer.at(chunk, index), flags, values, stream)

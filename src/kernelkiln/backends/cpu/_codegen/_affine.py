@@ -12,6 +12,7 @@ from functools import partial
 from typing import NamedTuple
 
 from kernelkiln.backends.cpu._codegen._builder import (
+    FALSE,
     TRUE,
     Builder,
     Reg,
@@ -52,9 +53,10 @@ class Affine:
 
 @dataclass(frozen=True, eq=False)
 class Mask:
-    """A vector of flags that are all set if the scalar `conditions` hold."""
+    """Flags that are all set if the scalar `conditions` hold, and all clear if `clear` does."""
 
     conditions: tuple[Reg, ...]
+    clear: Reg
     exact: Callable[[], Reg] | None = None
 
 
@@ -95,6 +97,14 @@ def vector(b: Builder, value: Lanes) -> Reg:
 def all_set(b: Builder, mask: Lanes) -> tuple[Reg, ...]:
     """Scalar conditions that are enough for the mask to be set in every lane."""
     return mask.conditions if isinstance(mask, Mask) else (b.every(vector(b, mask)),)
+
+
+def all_clear(b: Builder, mask: Lanes) -> Reg:
+    """A scalar condition that is enough for the mask to be clear in every lane."""
+    if isinstance(mask, Mask):
+        return mask.clear
+    flags = vector(b, mask)
+    return b.select(flags, FALSE, TRUE) if flags.lanes == 1 else FALSE
 
 
 def as_affine(value: Lanes) -> Affine | None:
@@ -199,15 +209,17 @@ def _add_pointer(b: Builder, op: Op, pointer: Affine, offset: Affine) -> Affine 
 
 
 def _ordered(b: Builder, predicate: str, x: Affine, y: Affine) -> Mask | None:
-    """The comparison holds in all lanes if it does between the nearest two."""
+    """The comparison holds in all lanes if the nearest two pass, in none if the farthest fail."""
     if predicate in ("eq", "ne"):
         return None
     left, right = (_unwrapped(b, each, predicate[0] == "s") for each in (x, y))
     if left is None or right is None:
         return None
-    below = predicate[1] == "l"
-    nearest = b.compare(predicate, extent(b, left)[below], extent(b, right)[not below])
-    return Mask(_union(left.conditions, right.conditions, [nearest]))
+    below, ends = predicate[1] == "l", (extent(b, left), extent(b, right))
+    nearest = b.compare(predicate, ends[0][below], ends[1][not below])
+    farthest = b.compare(predicate, ends[0][not below], ends[1][below])
+    known = _union(left.conditions, right.conditions)
+    return Mask(_union(known, [nearest]), b.every(*known, b.op("xor", farthest, 1)))
 
 
 def _extreme(predicate: str, b: Builder, op: Op, x: Affine, y: Affine) -> Affine | None:
@@ -310,9 +322,12 @@ def derive(b: Builder, op: Op, operands: Sequence[Lanes], exact: Callable[[], Re
     if op.name == "arith.select":
         if isinstance(first, Mask) and all(("holds", each) in b.known for each in first.conditions):
             return operands[1]
+        if isinstance(first, Mask) and ("holds", first.clear) in b.known:
+            return operands[2]
         result = _select(b, *operands)
     elif op.name == "arith.andi" and _result(op) == "i1":
-        result = Mask(_union(*(all_set(b, each) for each in operands)))
+        clear = b.op("or", all_clear(b, first), all_clear(b, operands[1]))
+        result = Mask(_union(*(all_set(b, each) for each in operands)), clear)
     elif op.name in _RULES:
         forms = [as_affine(each) for each in operands]
         result = _RULES[op.name](b, op, *forms) if all(forms) else None

@@ -8,7 +8,13 @@ from kernelkiln.backends.cpu._codegen._builder import Builder, Reg, constant, si
 from kernelkiln.backends.cpu._codegen._floats import STORAGE, is_float, narrow, widen
 from kernelkiln.backends.cpu._codegen._index import fields, log2
 from kernelkiln.backends.cpu._codegen._lowering import Lowering, Rule
-from kernelkiln.backends.cpu._codegen._microkernel import Product, multiply, panel_columns
+from kernelkiln.backends.cpu._codegen._microkernel import (
+    BYTE_BIAS,
+    GROUP_BITS,
+    Product,
+    multiply,
+    panel_columns,
+)
 from kernelkiln.backends.cpu._codegen._refusals import Refusal
 from kernelkiln.backends.cpu._codegen._sweep import copy, fill, first_run, reached, whole
 from kernelkiln.backends.cpu._codegen._tiles import Buffer, Splat, Tile, allocate, in_buffer, view
@@ -49,30 +55,30 @@ def _packed(b: Builder, tile: Tile, shape: Sequence[int], order: Sequence[int]) 
     return buffer
 
 
-def _left(b: Builder, tile: Tile, sizes: _Sizes, paired: bool) -> Buffer:
+def _left(b: Builder, tile: Tile, sizes: _Sizes, group: int) -> Buffer:
     """A's elements are read one at a time, so it is left in whichever order it has."""
     shape = sizes.batch, sizes.rows, sizes.depth
     batch, rows, depth = fields(shape)
     fill(b, tile)
     found = in_buffer(tile, batch.stop)
     regular = found and None not in (_stride(found, axis) for axis in (batch, rows, depth))
-    if found and regular and (not paired or _stride(found, depth) == 1):
+    if found and regular and (not group or _stride(found, depth) == 1):
         return found
-    by_column = not paired and any(bit in rows for bit in first_run(b, tile, shape)[:1])
+    by_column = not group and any(bit in rows for bit in first_run(b, tile, shape)[:1])
     return _packed(b, tile, shape, [*rows, *depth, *batch] if by_column else range(batch.stop))
 
 
-def _right(b: Builder, tile: Tile, sizes: _Sizes, paired: bool, panel: int) -> Buffer:
+def _right(b: Builder, tile: Tile, sizes: _Sizes, group: int, panel: int) -> Buffer:
     shape = sizes.batch, sizes.depth, sizes.columns
     batch, depth, columns = fields(shape)
     fill(b, tile)
-    found = None if paired else in_buffer(tile, batch.stop)
+    found = None if group else in_buffer(tile, batch.stop)
     if found and _stride(found, columns) == 1 and _stride(found, batch) is not None:
         stride = _stride(found, depth)
         if stride is not None and stride * size_of(tile.element) <= _WIDEST_IN_PLACE:
             return found
     within, between = columns[: log2(panel)], columns[log2(panel) :]
-    return _packed(b, tile, shape, [*depth[:paired], *within, *depth[paired:], *between, *batch])
+    return _packed(b, tile, shape, [*depth[:group], *within, *depth[group:], *between, *batch])
 
 
 def _carried_buffer(lo: Lowering, op: Op) -> Buffer | None:
@@ -100,10 +106,10 @@ def _destination(lo: Lowering, op: Op, addend: Tile, operands: Sequence[Buffer])
 
 
 def _product(lo: Lowering, op: Op, left: Tile, right: Tile, sizes: _Sizes, kind: str) -> Tile:
-    b, paired, result = lo.b, kind in ("bf16", "i16"), op.results[0].type.element
-    total = {"i16": "i32", "i32": "i32", "double": "f64"}.get(kind, "f32")
+    b, group, result = lo.b, GROUP_BITS.get(kind, 0), op.results[0].type.element
+    total = {"i8": "i32", "i16": "i32", "i32": "i32", "double": "f64"}.get(kind, "f32")
     panel = panel_columns(b.arch, STORAGE[total], sizes.columns)
-    x, y = _left(b, left, sizes, paired), _right(b, right, sizes, paired, panel)
+    x, y = _left(b, left, sizes, group), _right(b, right, sizes, group, panel)
     addend = _converted(b, lo.tile(op.operands[2]), result, total)
     out = _destination(lo, op, addend, [x, y])
     zero = isinstance(addend, Splat) and addend.value == constant(addend.element, 0)
@@ -113,18 +119,18 @@ def _product(lo: Lowering, op: Op, left: Tile, right: Tile, sizes: _Sizes, kind:
         old = out
 
     def stride(buffer: Buffer, bits: Sequence[int]) -> int:
-        return (_stride(buffer, bits) or 0) >> paired
+        return (_stride(buffer, bits) or 0) >> group
 
     x_batch, x_rows, x_depth = fields((sizes.batch, sizes.rows, sizes.depth))
     y_batch, y_depth, y_columns = fields((sizes.batch, sizes.depth, sizes.columns))
     product = Product(
         kind,
         sizes.rows,
-        sizes.depth >> paired,
+        sizes.depth >> group,
         sizes.columns,
         a_row=stride(x, x_rows),
-        a_depth=stride(x, x_depth[paired:]),
-        b_depth=stride(y, y_depth[paired:]),
+        a_depth=stride(x, x_depth[group:]),
+        b_depth=stride(y, y_depth[group:]),
         b_panel=stride(y, y_columns[log2(panel) :]),
         accumulate=not zero,
     )
@@ -144,11 +150,15 @@ def _dot(lo: Lowering, op: Op) -> list[Tile]:
     pairs = b.arch.machine == "x86_64" and depth > 1 and sizes.columns >= b.arch.lanes
     if source == "bf16" and pairs and b.arch.name == "x86_64-v4":
         kind = packed = "bf16"
+    elif source == "i8" and pairs and depth >= 4 and b.arch.name == "x86_64-v4":
+        kind = packed = "i8"
     elif not is_float(source):
         kind = packed = "i16" if pairs and source == "i8" else "i32"
     else:
         kind, packed = ("double", "f64") if source == "f64" else ("float", "f32")
     x, y = (_converted(b, lo.tile(each), each.type.element, packed) for each in (left, right))
+    if kind == "i8":
+        x = mapped("i8", lambda byte: b.op("add", byte, BYTE_BIAS), x)
     return [_product(lo, op, x, y, sizes, kind)]
 
 

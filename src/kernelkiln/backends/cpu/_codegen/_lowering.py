@@ -71,6 +71,7 @@ class Lowering:
                 self._unfilled.append(tile)
                 if value in self.plan.deep:
                     fill(self.b, tile)
+                    tile.padding = None
             self._tiles[value] = tile
 
     def settle_except(self, passing: Sequence[Tile]) -> None:

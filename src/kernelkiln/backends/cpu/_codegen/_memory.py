@@ -7,6 +7,7 @@ from kernelkiln.backends.cpu._codegen._affine import (
     Affine,
     Lanes,
     Term,
+    all_clear,
     all_set,
     as_affine,
     lane_offsets,
@@ -19,6 +20,7 @@ from kernelkiln.backends.cpu._codegen._builder import (
     Builder,
     Reg,
     constant,
+    constants,
     size_of,
 )
 
@@ -33,15 +35,16 @@ class Irregular(Exception):
 class Chunk(NamedTuple):
     """One step of a loop over a tile.
 
-    The fast form assumes that masks are set and addresses regular, and leaves by `exit` where
-    they are not. The careful form has no exit and is right for anything. A probe stands for a whole
-    tile at once, and so may compute no vector.
+    The fast form assumes that masks are set and addresses regular, and the `blank` form that masks
+    are clear. They leave by `exit` where that is not so. The careful form has no exit and is right
+    for anything. A probe stands for a whole tile at once, and so may compute no vector.
     """
 
     b: Builder
     bits: int
     exit: str | None = None
     probe: bool = False
+    blank: bool = False
 
     @property
     def lanes(self) -> int:
@@ -49,11 +52,13 @@ class Chunk(NamedTuple):
 
     def assume(self, conditions: Sequence[Reg]) -> None:
         b = self.b
+        if FALSE in conditions:
+            raise Irregular
         new = [each for each in conditions if each != TRUE and ("holds", each) not in b.known]
         if new:
             assert self.exit is not None
             onward = b.name("holds")
-            b.branch(b.every(*new), onward, self.exit, likely=True)
+            b.branch(b.every(*new), onward, self.exit, likely=not self.blank)
             b.place(onward)
             b.known |= {("holds", each): True for each in new}
 
@@ -107,7 +112,7 @@ def contiguous_bits(pointer: Affine, size: int, gaps: int = 0) -> dict[int, int]
 def layout_of(chunk: Chunk, pointer: Affine, size: int, writing: bool) -> Layout:
     b = chunk.b
     conditions = pointer.conditions
-    run = contiguous_bits(pointer, size, gaps=0 if writing else 2)
+    run = contiguous_bits(pointer, size, gaps=2 if not writing or 1 in b.arch.masked_bytes else 0)
     innermost = [term for term in pointer.terms if term.steps[0]]
     if not run and len(innermost) == 1 and innermost[0].steps[0] == size:
         # A stride that is known only at run time is mostly 1 on the innermost axis.
@@ -145,15 +150,21 @@ def read(chunk: Chunk, layout: Layout, element: str) -> Reg:
 def write(chunk: Chunk, layout: Layout, value: Reg, stream: Reg = FALSE) -> None:
     """If `stream` holds, whole and aligned cache lines are stored past the cache."""
     b, length = chunk.b, layout.length
-    places = layout.places(chunk.bits)
-    ordered = b.shuffle(value, sorted(range(chunk.lanes), key=places.__getitem__))
+    lanes = {place: lane for lane, place in enumerate(layout.places(chunk.bits))}
     for i, pointer in enumerate(layout.pieces(b)):
-        piece = b.splat(b.shuffle(ordered, range(i * length, (i + 1) * length)), length)
+        places = range(i * length, (i + 1) * length)
+        piece = b.splat(b.shuffle(value, [lanes.get(place, 0) for place in places]), length)
         size = length * size_of(value.element)
-        if stream != FALSE and size >= b.arch.vector_bytes:
+        if len(lanes) < length << len(layout.others):
+            _store_masked(b, pointer, piece, constants("i1", [place in lanes for place in places]))
+        elif stream != FALSE and size >= b.arch.vector_bytes:
             _stream(b, pointer, piece, stream, min(size, _LINE))
         else:
             b.store(pointer, piece)
+
+
+def _store_masked(b: Builder, pointer: Reg, value: Reg, mask: Reg) -> None:
+    b.call(f"llvm.masked.store.{value.suffix}.p0", None, value, pointer, constant("i32", 1), mask)
 
 
 def _stream(b: Builder, pointer: Reg, value: Reg, wanted: Reg, align: int) -> None:
@@ -209,6 +220,9 @@ def load(chunk: Chunk, pointer: Lanes, mask: Lanes, other: Reg, ahead: Reg | Non
     """Masked lanes touch no memory and get `other`. `ahead` is a distance to prefetch at."""
     b, element = chunk.b, other.element
     size = size_of(element)
+    if chunk.blank:
+        chunk.assume([all_clear(b, mask)])
+        return other
     layout = _layout(chunk, pointer, size, writing=False)
     if chunk.exit:
         chunk.assume([*layout.conditions, *all_set(b, mask)])
@@ -219,6 +233,9 @@ def load(chunk: Chunk, pointer: Lanes, mask: Lanes, other: Reg, ahead: Reg | Non
     if not layout.terms and not layout.conditions and flags.lanes == other.lanes == 1:
         return b.choose(flags, lambda: [read(chunk, layout, element)], lambda: [other])[0]
     others = b.splat(other, chunk.lanes)
+
+    def plain() -> list[Reg]:
+        return [b.splat(read(chunk, layout, element), chunk.lanes)]
 
     def masked() -> list[Reg]:
         arguments = b.offset(layout.base, 0), constant("i32", 1), b.splat(flags, chunk.lanes)
@@ -232,9 +249,7 @@ def load(chunk: Chunk, pointer: Lanes, mask: Lanes, other: Reg, ahead: Reg | Non
     if flags != TRUE and _maskable(chunk, layout, size):
         return b.choose(b.every(*layout.conditions), masked, scattered)[0]
     whole = b.every(*layout.conditions, flags)
-    return b.choose(whole, lambda: [b.splat(read(chunk, layout, element), chunk.lanes)], scattered)[
-        0
-    ]
+    return b.choose(whole, plain, scattered)[0]
 
 
 def store(chunk: Chunk, pointer: Lanes, mask: Lanes, value: Reg, stream: Reg = FALSE) -> None:
@@ -247,9 +262,8 @@ def store(chunk: Chunk, pointer: Lanes, mask: Lanes, value: Reg, stream: Reg = F
     flags = vector(b, mask)
 
     def masked() -> None:
-        values, flag = b.splat(value, chunk.lanes), b.splat(flags, chunk.lanes)
-        arguments = values, b.offset(layout.base, 0), constant("i32", 1), flag
-        b.call(f"llvm.masked.store.{values.suffix}.p0", None, *arguments)
+        spread = (b.splat(each, chunk.lanes) for each in (value, flags))
+        _store_masked(b, b.offset(layout.base, 0), *spread)
 
     def scattered() -> None:
         if chunk.bits:

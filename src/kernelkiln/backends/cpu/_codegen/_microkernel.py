@@ -1,17 +1,24 @@
 """Matrix products of buffers, a block of registers at a time."""
 
 from collections.abc import Callable
+from itertools import chain
 from typing import NamedTuple
 
 from kernelkiln.backends.cpu._archs import Arch
 from kernelkiln.backends.cpu._codegen._builder import Builder, Reg, constant, size_of
-from kernelkiln.backends.cpu._codegen._system import has_bf16_dot
+from kernelkiln.backends.cpu._codegen._system import has_feature
 
 _PMADDWD = {
     64: "llvm.x86.avx512.pmaddw.d.512",
     32: "llvm.x86.avx2.pmadd.wd",
     16: "llvm.x86.sse2.pmadd.wd",
 }
+
+
+GROUP_BITS = {"bf16": 1, "i16": 1, "i8": 2}
+"""Kinds in which two or four neighbours along K make one element of A and of B."""
+BYTE_BIAS = 128
+"""x86 multiplies unsigned bytes by signed ones, so this is added to A where the kind is "i8"."""
 
 
 class Product(NamedTuple):
@@ -21,7 +28,7 @@ class Product(NamedTuple):
     """
 
     kind: str
-    """C's type; or "bf16" or "i16", where an element of A and B is two neighbours along K."""
+    """C's type, or one of `GROUP_BITS`."""
     rows: int
     depth: int
     columns: int
@@ -33,7 +40,7 @@ class Product(NamedTuple):
 
     @property
     def element(self) -> str:
-        return {"bf16": "float", "i16": "i32"}.get(self.kind, self.kind)
+        return {"bf16": "float", "i16": "i32", "i8": "i32"}.get(self.kind, self.kind)
 
 
 def panel_columns(arch: Arch, element: str, columns: int) -> int:
@@ -54,6 +61,18 @@ def _i16_pairs(b: Builder, total: Reg, x: Reg, y: Reg) -> Reg:
     return b.op("add", total, b.call(_PMADDWD[b.arch.vector_bytes], total, *pairs))
 
 
+def _byte_quads(b: Builder, total: Reg, x: Reg, y: Reg) -> Reg:
+    return b.call("llvm.x86.avx512.vpdpbusd.512", total, total, x, y)
+
+
+def _byte_pairs(shift: int) -> Step:
+    def step(b: Builder, total: Reg, x: Reg, y: Reg) -> Reg:
+        left, right = (b.op("shl", b.reinterpret(each, "i16"), shift) for each in (x, y))
+        return _i16_pairs(b, total, b.op("lshr", left, 8), b.op("ashr", right, 8))
+
+    return step
+
+
 def _bf16_pairs(b: Builder, total: Reg, x: Reg, y: Reg) -> Reg:
     pairs = (b.reinterpret(each, "bfloat") for each in (x, y))
     return b.call("llvm.x86.avx512bf16.dpbf16ps.512", total, total, *pairs)
@@ -67,41 +86,106 @@ def _bf16_half(name: str, operand: int) -> Step:
     return step
 
 
+# For each kind that has one: an extension's instruction, and the steps that do without it.
+_EXTENSIONS: dict[str, tuple[str, Step, list[Step]]] = {
+    "bf16": ("avx512bf16", _bf16_pairs, [_bf16_half("shl", 16), _bf16_half("and", 0xFFFF0000)]),
+    "i8": ("avx512vnni", _byte_quads, [_byte_pairs(8), _byte_pairs(0)]),
+}
+
+
 def multiply(b: Builder, product: Product, *pointers: Reg) -> None:
     """The pointers are A, B, the C that is read, and the C that is written. Those may be one."""
 
-    def call(variant: str, steps: list[Step], features: str = "") -> None:
-        name = ".".join(["kiln.dot", *map(str, product), variant])
-        b.helper(name, "void", pointers, lambda *args: _define(product, steps, *args), features)
+    def call(steps: list[Step], feature: str = "") -> None:
+        name = ".".join(["kiln.dot", *map(str, product), feature or "plain"])
+        attributes = f'"target-features"="+{feature}"' if feature else ""
+        b.helper(name, "void", pointers, lambda *args: _define(product, steps, *args), attributes)
         b.call(name, None, *pointers)
 
-    if product.kind == "bf16":
-        b.choose(
-            has_bf16_dot(b),
-            lambda: call("native", [_bf16_pairs], '"target-features"="+avx512bf16"'),
-            lambda: call("plain", [_bf16_half("shl", 16), _bf16_half("and", 0xFFFF0000)]),
-        )
+    if product.kind in _EXTENSIONS:
+        feature, step, plain = _EXTENSIONS[product.kind]
+        b.choose(has_feature(b, feature), lambda: call([step], feature), lambda: call(plain))
     else:
-        call("plain", [_i16_pairs if product.kind == "i16" else _multiply_add])
+        call([_i16_pairs if product.kind == "i16" else _multiply_add])
+
+
+class _Panel(NamedTuple):
+    """The columns of B that one pass over A is multiplied by: `vectors` times `lanes` of them."""
+
+    b: Builder
+    product: Product
+    steps: list[Step]
+    start: Reg
+    vectors: int
+    lanes: int
+
+    def accumulate(self, sums: list[list[Reg]], left: Callable[[int, Reg], Reg]) -> list[list[Reg]]:
+        """Add to each row of sums. `left` gives A's element for a row and a step along K."""
+        b, element, size = self.b, self.product.element, size_of(self.product.element)
+        variables = [[b.variable(element, self.lanes) for _ in row] for row in sums]
+        for variable, value in zip(chain(*variables), chain(*sums), strict=True):
+            variable.set(value)
+        with b.loop(self.product.depth) as k:
+            b_row = b.offset(self.start, b.op("mul", k, self.product.b_depth * size))
+            for step in self.steps:
+                ys = [b.load(pointer, element, self.lanes) for pointer in self.across(b_row)]
+                for i, row in enumerate(variables):
+                    x = b.splat(left(i, k), self.lanes)
+                    for variable, y in zip(row, ys, strict=True):
+                        variable.set(step(b, variable.get(), x, y))
+        return [[variable.get() for variable in row] for row in variables]
+
+    def across(self, row: Reg) -> list[Reg]:
+        size = self.lanes * size_of(self.product.element)
+        return [self.b.offset(row, vector * size) for vector in range(self.vectors)]
+
+    def excess(self) -> list[Reg]:
+        """What `BYTE_BIAS` adds to each column."""
+        biases, zero = constant("i32", BYTE_BIAS * 0x01010101), constant("i32", 0)
+        return self.accumulate([[zero] * self.vectors], lambda row, k: biases)[0]
+
+    def block(self, rows: int, a: Reg, old: Reg, new: Reg, excess: list[Reg] | None) -> None:
+        b, product = self.b, self.product
+        element, size = product.element, size_of(product.element)
+
+        def places(c: Reg) -> list[list[Reg]]:
+            return [self.across(b.offset(c, row * product.columns * size)) for row in range(rows)]
+
+        def left(row: int, k: Reg) -> Reg:
+            column = b.offset(a, b.op("mul", k, product.a_depth * size))
+            return b.load(b.offset(column, row * product.a_row * size), element)
+
+        def initial(pointer: Reg, vector: int) -> Reg:
+            value = (
+                b.load(pointer, element, self.lanes) if product.accumulate else constant(element, 0)
+            )
+            return b.op("sub", value, excess[vector]) if excess else value
+
+        sums = [[initial(pointer, i) for i, pointer in enumerate(row)] for row in places(old)]
+        totals = self.accumulate(sums, left)
+        for pointer, total in zip(chain(*places(new)), chain(*totals), strict=True):
+            b.store(pointer, total)
 
 
 def _define(product: Product, steps: list[Step], b: Builder, *pointers: Reg) -> None:
     size = size_of(product.element)
-    panel = panel_columns(b.arch, product.element, product.columns)
-    vectors = max(panel * size // b.arch.vector_bytes, 1)
+    width = panel_columns(b.arch, product.element, product.columns)
+    vectors = max(width * size // b.arch.vector_bytes, 1)
     # Three quarters of the registers hold sums, or half where a product needs one of its own.
     fused = product.kind != "i16" and b.arch.name != "x86_64-v1"
     height = min(b.arch.registers * (3 if fused else 2) // 4 // vectors, 8, product.rows)
     a, first_panel, old, new = pointers
-    with b.loop(product.columns // panel) as column:
-        across = b.op("mul", column, panel * size)
-        this_panel = b.offset(first_panel, b.op("mul", column, product.b_panel * size))
+    with b.loop(product.columns // width) as column:
+        start = b.offset(first_panel, b.op("mul", column, product.b_panel * size))
+        panel = _Panel(b, product, steps, start, vectors, width // vectors)
+        excess = panel.excess() if product.kind == "i8" else None
 
         def block(row: Reg, rows: int) -> None:
-            corner = b.op("add", b.op("mul", row, product.columns * size), across)
-            operands = b.offset(a, b.op("mul", row, product.a_row * size)), this_panel
-            results = b.offset(old, corner), b.offset(new, corner)
-            _block(b, product, steps, (rows, vectors, panel // vectors), *operands, *results)
+            corner = b.op("add", b.op("mul", row, product.columns), b.op("mul", column, width))
+            read, written = (b.offset(each, b.op("mul", corner, size)) for each in (old, new))
+            panel.block(
+                rows, b.offset(a, b.op("mul", row, product.a_row * size)), read, written, excess
+            )
 
         full, rest = divmod(product.rows, height)
         with b.loop(full) as row:
@@ -109,29 +193,3 @@ def _define(product: Product, steps: list[Step], b: Builder, *pointers: Reg) -> 
         if rest:
             block(constant("i64", full * height), rest)
     b.do("ret void")
-
-
-def _block(
-    b: Builder, product: Product, steps: list[Step], shape: tuple[int, int, int], *pointers: Reg
-) -> None:
-    (rows, vectors, lanes), (a, panel, old, new) = shape, pointers
-    element, size = product.element, size_of(product.element)
-    places = {
-        (row, vector): (row * product.columns + vector * lanes) * size
-        for row in range(rows)
-        for vector in range(vectors)
-    }
-    sums = {key: b.variable(element, lanes) for key in places}
-    for key, place in places.items():
-        sums[key].set(b.load(b.offset(old, place), element, lanes) if product.accumulate else 0)
-    with b.loop(product.depth) as k:
-        a_column = b.offset(a, b.op("mul", k, product.a_depth * size))
-        b_row = b.offset(panel, b.op("mul", k, product.b_depth * size))
-        for step in steps:
-            ys = [b.load(b.offset(b_row, v * lanes * size), element, lanes) for v in range(vectors)]
-            for row in range(rows):
-                x = b.splat(b.load(b.offset(a_column, row * product.a_row * size), element), lanes)
-                for vector, y in enumerate(ys):
-                    sums[row, vector].set(step(b, sums[row, vector].get(), x, y))
-    for key, place in places.items():
-        b.store(b.offset(new, place), sums[key].get())

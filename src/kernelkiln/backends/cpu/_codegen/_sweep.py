@@ -1,9 +1,10 @@
 """The loops that evaluate tiles."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-from kernelkiln.backends.cpu._codegen._builder import Builder, Reg, size_of
+from kernelkiln.backends.cpu._codegen._builder import TRUE, Builder, Reg, size_of
 from kernelkiln.backends.cpu._codegen._index import (
     ZERO,
     Bit,
@@ -20,6 +21,7 @@ from kernelkiln.backends.cpu._codegen._tiles import (
     Kept,
     Load,
     Map,
+    Splat,
     Tile,
     allocate,
     probe,
@@ -29,6 +31,9 @@ Body = Callable[[Chunk, Index], Sequence[Reg] | None]
 
 # Above these costs, a body is two registers wide, then one, instead of four.
 _HEAVY, _VERY_HEAVY = 80, 240
+# Below this one, a transposing body is twice as wide.
+_LIGHT = 40
+_MOST_SCATTERED_BITS = 2
 _MOST_LOOPS = 3
 
 
@@ -50,6 +55,21 @@ def reached(roots: Sequence[Tile], bits: int) -> list[tuple[Tile, Index]]:
 
 def _unfilled(tile: Tile) -> bool:
     return isinstance(tile, Kept) and not tile.filled
+
+
+def _padded(tile: Tile | None) -> bool:
+    if isinstance(tile, Load):
+        return not isinstance(tile.mask, Splat) or tile.mask.value != TRUE
+    return isinstance(tile, Kept) and tile.padding is not None
+
+
+def _replace_source(tile: Kept, buffer: Buffer) -> None:
+    # Other buffers may have changed by the time that the padding is evaluated.
+    sources = [each for each, _ in reached([tile.source], len(buffer.strides))]
+    covered = [each.source for each in sources if isinstance(each, Kept) and each.padding]
+    if any(map(_padded, sources)) and all(t in covered for t in sources if isinstance(t, Buffer)):
+        tile.padding = tile.source
+    tile.source, tile.filled = buffer, True
 
 
 def _run_of(b: Builder, shape: Sequence[int], tile: Tile, index: Index) -> list[int]:
@@ -107,26 +127,35 @@ class Sweep:
         ]
         self.loads = [(tile, index) for tile, index in self.reached if isinstance(tile, Load)]
         self.touches_memory = bool(self.loads) or isinstance(target, Load)
+        self.padded = _padded(target) or any(_padded(tile) for tile, _ in self.reached)
         self.narrow = log2(b.arch.lanes)
         count = min(self.bits, self._width(), self.bits if most_bits is None else most_bits)
         plain = most_bits is not None or count == self.bits
         self.lanes = list(range(count)) if plain else self._follow_layouts(target, count)
 
+    def _cost(self) -> int:
+        return sum(tile.cost for tile, _ in self.reached if isinstance(tile, Map))
+
     def _width(self) -> int:
-        cost = sum(tile.cost for tile, _ in self.reached if isinstance(tile, Map))
+        cost = self._cost()
         doubles = any(tile.element == "double" for tile, _ in self.reached)
         return self.narrow + max(2 - (cost > _HEAVY) - (cost > _VERY_HEAVY) - doubles, 0)
 
     def _follow_layouts(self, target: Tile | None, count: int) -> list[int]:
-        """Lanes that are contiguous in the target. A source that differs gets two of its own."""
+        """Lanes that are contiguous in the target. A source that differs gets a share of them."""
         leaves = [*([(target, whole(self.bits))] if target else []), *self.reached]
-        runs = [run for tile, index in leaves if (run := _run_of(self.b, self.shape, tile, index))]
-        first = runs[0] if runs and (target or len(runs[0]) > 1) else []
+        runs = [(_run_of(self.b, self.shape, tile, index), index) for tile, index in leaves]
+        # What is broadcast has few bits, and says little about the best order.
+        first = next((run for run, index in runs if run and len(index) >= self.bits), [])
         lanes = list(dict.fromkeys([*first, *range(self.bits)]))[:count]
-        for run in runs:
-            if run[0] not in lanes and count > 2:
-                missing = [bit for bit in run[: count // 2] if bit not in lanes]
-                return lanes[: count - len(missing)] + missing
+        for run, index in runs:
+            varying = [bit for bit in lanes if Bit(None, bit) in index]
+            together = len(list(itertools.takewhile(lanes.__contains__, run)))
+            if run and len(varying) - together > _MOST_SCATTERED_BITS and together < len(run):
+                count = min(count + (self._cost() < _LIGHT), self.bits)
+                shared = [bit for pair in itertools.zip_longest(lanes, run) for bit in pair]
+                chosen = list(dict.fromkeys(bit for bit in shared if bit is not None))[:count]
+                return sorted(chosen, key=[*lanes, *run].index)
         return lanes
 
     @contextmanager
@@ -160,30 +189,35 @@ class Sweep:
         return self.step(index, body)
 
     def step(self, index: dict[int, Bit], body: Body, careful: bool = False) -> list[Reg]:
-        """The body at one index: its fast form, and its careful form wherever that gives up.
+        """The body at one index, in the first of its forms whose assumptions hold.
 
-        The careful form starts afresh, so a body makes all of its assumptions before it writes.
+        Each form starts afresh, so a body makes all of its assumptions before it writes.
         """
-        b = self.b
-        if not self.touches_memory or len(self.lanes) <= self.narrow:
-            return self._run(Chunk(b, len(self.lanes)), index, body)
-        exit, end = b.name("careful"), b.name("end")
-        erase = b.checkpoint()
-        try:
-            if careful:
-                raise Irregular
-            with b.scope():
-                fast = self._run(Chunk(b, len(self.lanes), exit), index, body), b.block
-        except Irregular:
-            erase()
-            return self._carefully(index, body)
-        b.jump(end)
-        b.place(exit)
+        b, count = self.b, len(self.lanes)
+        in_parts = self.touches_memory and count > self.narrow
+        blank = self.padded and self.bits > count >= self.narrow
+        forms = [] if careful else [False] * in_parts + [True] * blank
+        arrivals, end = [], b.name("end")
+        for is_blank in forms:
+            exit, erase = b.name("otherwise"), b.checkpoint()
+            try:
+                values = self._run(Chunk(b, count, exit, blank=is_blank), index, body)
+            except Irregular:
+                erase()
+                continue
+            arrivals.append((values, b.block))
+            b.jump(end)
+            b.place(exit)
         with b.scope():
-            slow = self._carefully(index, body), b.block
+            last = (
+                self._carefully(index, body)
+                if in_parts
+                else self._run(Chunk(b, count), index, body)
+            )
+        arrivals.append((last, b.block))
         b.jump(end)
         b.place(end)
-        return b.merge([fast, slow])
+        return b.merge(arrivals)
 
     def _run(self, chunk: Chunk, bits: dict[int, Bit], body: Body) -> list[Reg]:
         index = in_order(bits)
@@ -213,8 +247,8 @@ class Sweep:
 
     def finish(self) -> None:
         """From here on, the tiles that were filled in passing are read from their buffers."""
-        for tile, buffer in self.passing:
-            tile.source, tile.filled = buffer, True
+        for tile, buffer in reversed(self.passing):
+            _replace_source(tile, buffer)
 
 
 def copy(
@@ -241,4 +275,4 @@ def snapshot(b: Builder, tile: Tile, shape: Sequence[int]) -> Buffer:
 
 def fill(b: Builder, tile: Tile) -> None:
     if isinstance(tile, Kept) and not tile.filled:
-        tile.source, tile.filled = snapshot(b, tile.source, tile.shape), True
+        _replace_source(tile, snapshot(b, tile.source, tile.shape))

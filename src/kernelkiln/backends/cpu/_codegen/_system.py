@@ -11,10 +11,11 @@ _WRITE = {
     # mov x8, #64; svc #0; ret
     "aarch64": "080880d2 010000d4 c0035fd6",
 }
-# push rbx; mov eax, 7; mov ecx, 1; cpuid; pop rbx; ret
-_EXTENDED_FEATURES = "53 b807000000 b901000000 0fa2 5b c3"
-_AVX512_BF16 = 1 << 5
-_ASKED = 1 << 31
+# push rbx; mov eax, 7; mov ecx, edi; cpuid; mov edx, ecx; pop rbx; ret
+_CPUID = "53 b807000000 89f9 0fa2 89ca 5b c3"
+# The subleaf of leaf 7, which of eax and ecx to read, and the bit.
+_FEATURES = {"avx512bf16": (1, 0, 5), "avx512vnni": (0, 1, 11)}
+_PRESENT, _ABSENT = 1, 2
 
 
 def define_bytes(b: Builder, name: str, data: bytes, placement: str = "") -> Reg:
@@ -32,15 +33,19 @@ def write_output(b: Builder, start: Reg, length: Reg) -> None:
     _run(b, "kiln.write", _WRITE[b.arch.machine], "i64", constant("i64", 1), start, length)
 
 
-def has_bf16_dot(b: Builder) -> Reg:
-    """Whether this x86 has AVX512_BF16. It is asked once, since a hypervisor makes that slow."""
-    b.symbols["kiln.features"] = "@kiln.features = internal global i32 0"
-    cached = b.fresh("i32", 1, "load atomic i32, ptr @kiln.features monotonic, align 4")
+def has_feature(b: Builder, feature: str) -> Reg:
+    """Whether this x86 has an extension. It is asked once, since a hypervisor makes that slow."""
+    subleaf, register, bit = _FEATURES[feature]
+    name = f"kiln.has.{feature}"
+    b.symbols[name] = f"@{name} = internal global i32 0"
+    cached = b.fresh("i32", 1, f"load atomic i32, ptr @{name} monotonic, align 4")
 
     def ask() -> list[Reg]:
-        features = b.op("or", _run(b, "kiln.cpuid", _EXTENDED_FEATURES, "i32"), _ASKED)
-        b.do(f"store atomic {features}, ptr @kiln.features monotonic, align 4")
-        return [features]
+        both = _run(b, "kiln.cpuid", _CPUID, "i128", constant("i32", subleaf))
+        present = b.cast("trunc", b.op("lshr", both, 64 * register + bit), "i1")
+        answer = b.select(present, constant("i32", _PRESENT), _ABSENT)
+        b.do(f"store atomic {answer}, ptr @{name} monotonic, align 4")
+        return [answer]
 
-    (features,) = b.choose(b.compare("ne", cached, 0), lambda: [cached], ask, likely=True)
-    return b.compare("ne", b.op("and", features, _AVX512_BF16), 0)
+    (answer,) = b.choose(b.compare("ne", cached, 0), lambda: [cached], ask, likely=True)
+    return b.compare("eq", answer, _PRESENT)

@@ -20,6 +20,8 @@ from kernelkiln.backends.cpu._codegen._memory import Chunk, Irregular
 
 # A buffer this small goes on the stack, from where LLVM can move it into registers.
 _STACK_BYTES = 128
+# The blank form of a loop is not worth another copy of an operation that costs this much.
+_COSTLY = 8
 
 
 @dataclass(eq=False)
@@ -51,9 +53,6 @@ class Splat(Tile):
     """One value in every position. Scalars are these too."""
 
     value: Reg
-
-    def compute(self, chunk: Chunk, index: Index, inputs: Sequence[Lanes]) -> Lanes:
-        return self.value
 
     def at(self, chunk: Chunk, index: Index) -> Lanes:
         return self.value
@@ -90,7 +89,8 @@ class Map(Tile):
 
         if self.shortcut and (found := self.shortcut(inputs, exact)):
             return found
-        if chunk.probe and not all(isinstance(each, Reg) for each in inputs):
+        scalars_only = chunk.probe or (chunk.blank and self.cost >= _COSTLY)
+        if scalars_only and not all(isinstance(each, Reg) and each.lanes == 1 for each in inputs):
             raise Irregular
         return exact()
 
@@ -189,12 +189,15 @@ class Kept(Tile):
     shape: Sequence[int]
     filled: bool = False
     """Once it is, `source` is the buffer."""
+    padding: Tile | None = None
+    """The former source, if it is a function of masked loads. Where their masks are clear it reads
+    no memory, and mostly gives a scalar, which is less work to compute with than the buffer."""
+
+    def at(self, chunk: Chunk, index: Index) -> Lanes:
+        return (self.padding if chunk.blank and self.padding else self.source).at(chunk, index)
 
     def inputs(self, index: Index) -> list[tuple[Tile, Index]]:
         return [(self.source, index)]
-
-    def compute(self, chunk: Chunk, index: Index, inputs: Sequence[Lanes]) -> Lanes:
-        return inputs[0]
 
 
 @dataclass(eq=False)
