@@ -6,7 +6,7 @@ import pytest
 
 from kernelkiln import trace
 
-from .samples import call, event, kernel, launched, load, needs_shared, op, pick, recorded
+from .samples import call, event, kernel, launched, load, needs_shared, op, pick, recorded, step
 
 
 def fusions(result):
@@ -61,7 +61,8 @@ def test_shapes_are_exported_for_tune(tmp_path):
     assert shapes["swiglu"] == [{"dtype": "bf16", "size": 4096 * 8192, "calls": 12}]
     assert pick(shapes["rope"], "rows", "q_heads", "k_heads", "half") == [(4096, 32, 8, 32)]
     assert pick(shapes["attention"], "group", "M", "causal", "calls") == [(4, 1024, 1, 12)]
-    assert "silu" not in shapes
+    assert not {"silu", "softmax"} & set(shapes)
+    assert max(row["size"] for row in shapes["mul"]) == 1024 * 64, "the rest belong to chains"
 
 
 def chain(names, shape=(4800, 1000)):
@@ -101,6 +102,12 @@ def test_a_fused_chain_costs_its_bytes_over_the_bandwidth(
 def test_unfused_attention_keeps_the_time_of_its_products(tmp_path):
     (row,) = fusions(load(tmp_path, chain("matmul div add softmax to matmul")).advise()).values()
     assert (row["function"], row["saving_us"]) == ("kiln_ops.scaled_dot_product_attention", 200)
+
+
+def test_savings_per_step_allow_for_work_outside_the_steps(tmp_path):
+    events = [*chain("silu mul " * 4), step(1, 31, 10)]
+    (row,) = fusions(load(tmp_path, events).advise()).values()
+    assert row["saving_per_step_us"] == row["saving_us"] / 4
 
 
 def test_a_broken_chain_is_not_advised(tmp_path):

@@ -82,6 +82,11 @@ def test_filters(tmp_path, options, names):
     } == names
 
 
+def test_filters_that_leave_holes_say_so(tmp_path):
+    assert load(tmp_path, TWO_STEPS, steps=[1, 2]).summary().notes == []
+    assert "counts as idle" in load(tmp_path, TWO_STEPS, steps=[1, 3]).summary().notes[0]
+
+
 def test_overlap_and_types(tmp_path):
     loaded = load(tmp_path, TWO_STEPS)
     assert pick(loaded.overlap()["devices"], "overlapped_us", "exposed_us") == [(10, 60)]

@@ -79,7 +79,7 @@ def test_a_value_of_the_wrong_type_is_null_and_reported_every_time(tmp_path):
     ("text", "message"),
     [
         (HTA_FILE.replace("1.0.0", "2.1.0"), "unknown schema version 2.1.0. Known versions: 1.0.0"),
-        (HTA_FILE.replace("version: 1.0.0", ""), "unknown schema version None"),
+        (HTA_FILE.replace("version: 1.0.0", ""), "needs a `version`"),
         (HTA_FILE.replace("type: Int\n", "type: Long\n"), "AVAILABLE_ARGS.my::tokens: .*'Long'"),
         (HTA_FILE.replace("name: tokens", "name: stream"), "two entries are named 'stream'"),
         (HTA_FILE + "GROUPS: {mine: [my::token]}", "Did you mean 'my::tokens'"),

@@ -45,6 +45,11 @@ class Selection:
     name: str | None = None
     classes: tuple[tuple[Work, str], ...] = ()
 
+    @property
+    def leaves_holes(self) -> bool:
+        steps = self.steps or {0}
+        return self.name is not None or max(steps) - min(steps) >= len(steps)
+
 
 @dataclass(frozen=True)
 class Activity:
@@ -393,7 +398,7 @@ def decode_args(text: bytes | memoryview) -> dict[str, Any]:
 
 def rank_of(path: Path, metadata: dict[str, Any]) -> int | None:
     distributed = metadata.get("distributedInfo")
-    if isinstance(distributed, dict) and str(distributed.get("rank")).isdecimal():
+    if isinstance(distributed, dict) and re.fullmatch(r"\d{1,9}", str(distributed.get("rank"))):
         return int(distributed["rank"])
     places = [path.name]
     if path.parent.name == "ASCEND_PROFILER_OUTPUT":

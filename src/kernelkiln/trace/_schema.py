@@ -56,10 +56,9 @@ def load_fields(schema: str | Path | None, groups: Sequence[str]) -> tuple[Field
 
 def _check_version(version: object, where: object) -> None:
     if not isinstance(version, str) or version not in _BUILT_IN:
-        shown = version if isinstance(version, str | int | float | None) else "of that form"
-        raise TraceError(
-            f"{where}: unknown schema version {shown}. Known versions: {', '.join(_BUILT_IN)}."
-        )
+        given = isinstance(version, str | int | float)
+        problem = f"unknown schema version {version}" if given else "it needs a `version`"
+        raise TraceError(f"{where}: {problem}. Known versions: {', '.join(_BUILT_IN)}.")
 
 
 def _read(path: Path) -> dict[str, Any]:

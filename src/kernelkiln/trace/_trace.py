@@ -34,6 +34,7 @@ from kernelkiln.trace._workers import default_jobs
 
 PathLike = str | os.PathLike[str]
 Peaks = Mapping[str, float] | None
+_MEASURE_IDLE_TIME = ("summary", "idle", "advise")
 
 
 def load(
@@ -78,6 +79,8 @@ class Trace:
     ) -> Result:
         gathered = self._captures.gather(each)
         notes = gathered.pop("notes", [])
+        if name in _MEASURE_IDLE_TIME and self._captures.selection.leaves_holes:
+            notes.append("the time of events that the filters leave out counts as idle")
         return _result(name, tables, merge(gathered), notes, self._captures.warnings)
 
     def summary(self) -> Result:

@@ -3,6 +3,8 @@
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 
+import numpy as np
+
 from kernelkiln.trace._advice._findings import Finding, Stalls, duration, fusions, transfers
 from kernelkiln.trace._analyses import _collectives
 from kernelkiln.trace._analyses._time import NO_STEPS, Usage
@@ -35,7 +37,7 @@ _WAITS = {
 
 def measure(capture: Capture, overrides: Mapping[str, float]) -> Tables:
     activity = capture.require_activity()
-    steps = len(capture.in_window(capture.steps[0]))
+    steps = _steps_of_work(capture)
     devices = []
     for label, members in capture.each_device():
         stalls = list(Stalls(capture, members).findings())
@@ -52,6 +54,13 @@ def measure(capture: Capture, overrides: Mapping[str, float]) -> Tables:
     communicates = (activity.work == Work.COMMUNICATION).any()
     sides = _collectives.members(capture) if communicates else []
     return {"devices": devices, "members": sides, "notes": notes}
+
+
+def _steps_of_work(capture: Capture) -> float:
+    """How many steps' worth of device events there are: some may lie outside the marked steps."""
+    step = capture.step_of(capture.activity.row)
+    marked = step[step >= 0]
+    return len(np.unique(marked)) * len(step) / len(marked) if len(marked) else 0
 
 
 def _shares(capture: Capture, members: Array, stalls: list[Finding]) -> Counter[str]:

@@ -212,10 +212,10 @@ def transfers(capture: Capture, members: Array) -> Iterator[Finding]:
     yield Finding(
         "communication",
         "Communication is not hidden behind compute",
-        min(exposed, (usage.kernels.total - usage.communication.total)),
+        exposed,
         f"{duration(exposed)} of {duration(usage.communication.total)} of communication ran with "
         f"no compute beside it; {duration(usage.kernels.total - usage.communication.total)} of "
-        "compute could still cover it.",
+        "compute could still cover it, and any more is saved only by a faster transfer.",
         "Start collectives earlier (smaller buckets, prefetching, async_op=True) or send less. "
         "`trace collectives` separates transfer from waiting.",
     )

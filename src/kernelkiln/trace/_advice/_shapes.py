@@ -10,6 +10,7 @@ from kernelkiln.trace._advice._ops import NO_SHAPES, units_of
 from kernelkiln.trace._analyses._tensors import Inputs, Tensor
 from kernelkiln.trace._capture import Capture
 from kernelkiln.trace._errors import NotApplicableError
+from kernelkiln.trace._kinds import BACKWARD
 from kernelkiln.trace._result import Row, Tables
 
 _BY_ROW = ("rms_norm", "layer_norm", "softmax", "cross_entropy")
@@ -31,9 +32,12 @@ def measure(capture: Capture) -> Tables:
     calls = Counter(_of_chains(chains))
     chained = {row for chain in chains for row in chain.operators}
     library = capture.tree.outermost(capture.is_named("^aten::"))
+    in_backward = capture.tree.nearest(capture.is_named(BACKWARD)) >= 0
     for row, inputs in zip(units.row.tolist(), units.inputs, strict=True):
-        if row >= 0 and int(library[row]) not in chained:
-            calls[_of_operator(capture.name_of(row), inputs)] += 1
+        name = capture.name_of(row) if row >= 0 and int(library[row]) not in chained else ""
+        # Backward kernels are tuned on their forward's shapes, and replace autograd's small steps.
+        if name in _MATMUL_FROM or not in_backward[row]:
+            calls[_of_operator(name, inputs)] += 1
     del calls[None]
     if not calls:
         raise NotApplicableError("no eager operator with shapes has a kernel in kiln_ops")

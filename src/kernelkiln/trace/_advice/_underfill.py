@@ -16,6 +16,7 @@ from kernelkiln.trace._result import Row
 # These keep few warps on purpose, and hide latency by pipelining.
 _PIPELINED = re.compile(r"gemm|nvjet|cutlass|xmma|cudnn|flash|fmha|attn|attention|Cijk|_tem_", re.I)
 _LOW_OCCUPANCY_PERCENT = 25
+_FEW_THREADS = 1024  # on one multiprocessor: a limit that allows more is not the cause
 
 
 class _Launch(NamedTuple):
@@ -69,7 +70,7 @@ def _reason(launch: _Launch, device: dict[str, Any], pipelined: bool) -> str | N
         return f"{launch.blocks} block(s) for {units:.0f} multiprocessors"
     if pipelined or not 0 < (launch.occupancy_percent or 0) < _LOW_OCCUPANCY_PERCENT:
         return None
-    # How many blocks each limit would let one multiprocessor hold: the least is the cause.
+    # How many blocks each limit would let one multiprocessor hold; NaN where it is unknown.
     room = {
         "a small grid": launch.blocks / units,
         "registers": amount(device.get("regsPerMultiprocessor", device.get("regsPerBlock")))
@@ -77,8 +78,9 @@ def _reason(launch: _Launch, device: dict[str, Any], pipelined: bool) -> str | N
         "shared memory": amount(device.get("sharedMemPerMultiprocessor"))
         / (launch.shared_bytes or 1),
     }
-    # The least of those that are known names the cause only if it explains the low occupancy.
-    known = {cause: blocks for cause, blocks in room.items() if blocks * launch.threads < 1024}
+    known = {
+        cause: blocks for cause, blocks in room.items() if blocks * launch.threads < _FEW_THREADS
+    }
     cause = f", limited by {min(known, key=known.__getitem__)}" if known else ""
     return f"{launch.occupancy_percent}% occupancy{cause}"
 

@@ -85,8 +85,11 @@ class Scanner:
             if not more:
                 break
             text += more
+        cause = 'it has no "traceEvents" array'
+        if not text.startswith(b"{"):
+            cause = f"it starts with {text[:12].decode(errors='replace')!r}, which is not JSON"
         raise NotATraceError(
-            f'{path}: not a profiler trace: it has no "traceEvents" array. '
+            f"{path}: not a profiler trace: {cause}. "
             "Write one with torch.profiler's export_chrome_trace()."
         )
 
