@@ -66,6 +66,24 @@ def test_a_store_follows_all_of_its_loads(cpu, shift, stride):
     assert torch.equal(memory, expected)
 
 
+@triton.jit(do_not_specialize=["rows", "cols", "stride"])
+def double_tile(x, out, rows, cols, stride):
+    down, across = tl.arange(0, 4)[:, None], tl.arange(0, 128)[None, :]
+    offsets, mask = down * stride + across, (down < rows) & (across <= cols - 1)
+    tl.store(out + offsets, tl.load(x + offsets, mask) * 2, mask)
+
+
+@pytest.mark.parametrize(("rows", "cols", "stride"), [(1, 65, 0), (3, 70, 70), (3, 70, 69)])
+def test_overlap_is_seen_up_to_the_last_element_of_a_mask(cpu, rows, cols, stride):
+    offsets = (torch.arange(rows)[:, None] * stride + torch.arange(cols)).flatten()
+    for shift in range(-215, 216):
+        memory = torch.arange(1000.0)
+        expected = memory.clone()
+        expected[300 + shift + offsets] = memory[300 + offsets] * 2
+        double_tile[(1,)](memory[300:], memory[300 + shift :], rows, cols, stride)
+        assert torch.equal(memory, expected), shift
+
+
 @triton.jit
 def transpose_then_swap(x, y):
     tile = tl.arange(0, 32)[:, None] * 32 + tl.arange(0, 32)[None, :]

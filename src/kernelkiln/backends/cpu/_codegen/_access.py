@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from kernelkiln.backends.cpu._codegen import _memory
-from kernelkiln.backends.cpu._codegen._affine import Affine, all_clear, extent, vector
+from kernelkiln.backends.cpu._codegen._affine import all_clear, vector
 from kernelkiln.backends.cpu._codegen._atomics import volatile_load
 from kernelkiln.backends.cpu._codegen._builder import FALSE, TRUE, Builder, Reg, constant, size_of
 from kernelkiln.backends.cpu._codegen._caching import prefetch_distance, streams_now
@@ -11,6 +11,7 @@ from kernelkiln.backends.cpu._codegen._floats import STORAGE
 from kernelkiln.backends.cpu._codegen._index import ZERO, Index, fields, log2
 from kernelkiln.backends.cpu._codegen._lowering import Lowering, Rule
 from kernelkiln.backends.cpu._codegen._memory import Chunk
+from kernelkiln.backends.cpu._codegen._overlap import independent
 from kernelkiln.backends.cpu._codegen._sweep import Sweep, copy, fill, reached, snapshot, whole
 from kernelkiln.backends.cpu._codegen._tiles import (
     Buffer,
@@ -20,7 +21,6 @@ from kernelkiln.backends.cpu._codegen._tiles import (
     Tile,
     allocate,
     in_buffer,
-    probe,
     splat,
     view,
 )
@@ -82,61 +82,14 @@ def _store(lo: Lowering, op: Op) -> None:
         store_from(held, Sweep(b, [held, pointer, mask], shape, target), careful)
 
     sweep = Sweep(b, [value, pointer, mask], shape, target)
-    one_step = sweep.bits <= min(len(sweep.lanes), sweep.narrow)
-    independent = TRUE if one_step else _independent(sweep, target)
+    at_once = independent(sweep, target)
     b.choose(
-        independent,
+        at_once,
         lambda: store_from(value, sweep),
-        lambda: in_two_steps(careful=independent != FALSE),
+        lambda: in_two_steps(careful=at_once != FALSE),
         likely=True,
     )
     sweep.finish()
-
-
-def _independent(sweep: Sweep, store: Load) -> Reg:
-    """Whether no step of the loop writes what a later one reads."""
-    b = sweep.b
-    if not sweep.loads:
-        return TRUE
-    with b.scope():
-        written = probe(b, store.pointer, whole(sweep.bits), sweep.bits)
-        reads = [(probe(b, t.pointer, i, sweep.bits), size_of(t.element)) for t, i in sweep.loads]
-        if written is None:
-            return FALSE
-        size = size_of(store.element)
-        low, high = extent(b, written)
-        conditions = list(written.conditions)
-        for read, read_size in reads:
-            if read is None:
-                return FALSE
-            first, last = extent(b, read)
-            below = b.compare("sle", b.op("add", last, read_size), low)
-            above = b.compare("sle", b.op("add", high, size), first)
-            in_place = _in_place(b, read, written, size, sweep.bits) if read_size == size else FALSE
-            conditions += [*read.conditions, b.op("or", b.op("or", below, above), in_place)]
-        return b.every(*conditions)
-
-
-def _in_place(b: Builder, read: Affine, written: Affine, size: int, bits: int) -> Reg:
-    """Whether each element is written where it was read, and no two at one address."""
-    if [term.steps for term in read.terms] != [term.steps for term in written.terms]:
-        return FALSE
-    conditions = [b.compare("eq", read.base, written.base)]
-    pairs = zip(read.terms, written.terms, strict=True)
-    conditions += [b.compare("eq", x.factor, y.factor) for x, y in pairs if x.factor != y.factor]
-    if any(sum(bool(term.steps[bit]) for term in written.terms) != 1 for bit in range(bits)):
-        return FALSE
-    # Addresses are distinct if each step clears all that the smaller ones can reach.
-    reach = constant("i64", size)
-    for factor, steps in sorted(written.terms, key=lambda term: [not step for step in term.steps]):
-        sizes = sorted(abs(step) for step in steps if step)
-        unit = factor if factor.number else b.intrinsic("smax", factor, b.op("sub", 0, factor))
-        for i, step in enumerate(sizes):
-            if i == 0 or step != 2 * sizes[i - 1]:
-                clear = b.op("mul", unit, step - sum(sizes[:i]))
-                conditions.append(b.compare("sge", clear, reach))
-        reach = b.op("add", reach, b.op("mul", unit, sum(sizes)))
-    return b.every(*conditions)
 
 
 def _gather(lo: Lowering, op: Op) -> list[Tile]:

@@ -51,12 +51,20 @@ class Affine:
         return self.terms[0].steps if self.terms else ()
 
 
+class Comparison(NamedTuple):
+    predicate: str
+    left: Affine
+    right: Affine
+
+
 @dataclass(frozen=True, eq=False)
 class Mask:
     """Flags that are all set if the scalar `conditions` hold, and all clear if `clear` does."""
 
     conditions: tuple[Reg, ...]
     clear: Reg
+    comparisons: tuple[Comparison, ...]
+    """What holds in every lane that is set."""
     exact: Callable[[], Reg] | None = None
 
 
@@ -219,7 +227,8 @@ def _ordered(b: Builder, predicate: str, x: Affine, y: Affine) -> Mask | None:
     nearest = b.compare(predicate, ends[0][below], ends[1][not below])
     farthest = b.compare(predicate, ends[0][not below], ends[1][below])
     known = _union(left.conditions, right.conditions)
-    return Mask(_union(known, [nearest]), b.every(*known, b.op("xor", farthest, 1)))
+    clear = b.every(*known, b.op("xor", farthest, 1))
+    return Mask(_union(known, [nearest]), clear, (Comparison(predicate, left, right),))
 
 
 def _extreme(predicate: str, b: Builder, op: Op, x: Affine, y: Affine) -> Affine | None:
@@ -326,8 +335,11 @@ def derive(b: Builder, op: Op, operands: Sequence[Lanes], exact: Callable[[], Re
             return operands[2]
         result = _select(b, *operands)
     elif op.name == "arith.andi" and _result(op) == "i1":
+        comparisons = tuple(
+            c for each in operands if isinstance(each, Mask) for c in each.comparisons
+        )
         clear = b.op("or", all_clear(b, first), all_clear(b, operands[1]))
-        result = Mask(_union(*(all_set(b, each) for each in operands)), clear)
+        result = Mask(_union(*(all_set(b, each) for each in operands)), clear, comparisons)
     elif op.name in _RULES:
         forms = [as_affine(each) for each in operands]
         result = _RULES[op.name](b, op, *forms) if all(forms) else None

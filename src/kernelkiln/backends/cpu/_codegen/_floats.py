@@ -67,6 +67,8 @@ def widen(b: Builder, value: Reg, element: str) -> Reg:
     if element not in _FORMATS:
         return value
     if element == "bf16":
+        if rounded := b.known.get(("upper half", value)):
+            return b.cast("bitcast", b.op("and", rounded, 0xFFFF0000), "float")
         return b.cast("bitcast", b.op("shl", b.cast("zext", value, "i32"), 16), "float")
     if not b.arch.half_conversions or element.endswith("UZ"):
         return _decode(b, b.cast("zext", value, "i32"), _FORMATS[element])
@@ -113,14 +115,22 @@ def narrow(b: Builder, value: Reg, element: str, truncate: bool = False) -> Reg:
         return value
     if element == "f16" and b.arch.half_conversions and not truncate:
         return b.cast("bitcast", b.cast("fptrunc", value, "half"), "i16")
-    format = _FORMATS[element]
-    bits = b.cast("bitcast", value, "i32")
+    format, bits = _FORMATS[element], b.cast("bitcast", value, "i32")
+    nan = b.compare("uno", value, value)
     if element == "bf16":
-        code = _drop_bits(b, bits, 16, truncate)
-    else:
-        code = _encode(b, bits, format, truncate)
-    code = b.select(b.compare("uno", value, value), format.nan, code)
+        return _upper_half(b, b.select(nan, format.nan << 16, _rounded(b, bits, 16, truncate)))
+    code = b.select(nan, format.nan, _encode(b, bits, format, truncate))
     return b.cast("trunc", code, STORAGE[element])
+
+
+def _upper_half(b: Builder, bits: Reg) -> Reg:
+    if bits.lanes > b.arch.lanes and b.arch.name == "x86_64-v4":
+        # One permutation serves two registers.
+        half = b.shuffle(b.reinterpret(bits, "i16"), range(1, 2 * bits.lanes, 2))
+    else:
+        half = b.cast("trunc", b.op("lshr", bits, 16), "i16")
+    b.known.setdefault(("upper half", half), bits)
+    return half
 
 
 def _shorten(b: Builder, value: Reg, sticky: bool) -> Reg:
@@ -134,17 +144,19 @@ def _shorten(b: Builder, value: Reg, sticky: bool) -> Reg:
     return b.cast("bitcast", bits, "float")
 
 
-def _drop_bits(b: Builder, bits: Reg, count: int, truncate: bool) -> Reg:
-    if not truncate:
-        odd = b.op("and", b.op("lshr", bits, count), 1)
-        bits = b.op("add", b.op("add", bits, (1 << (count - 1)) - 1), odd)
-    return b.op("lshr", bits, count)
+def _rounded(b: Builder, bits: Reg, count: int, truncate: bool) -> Reg:
+    """Ready to have its lowest `count` bits dropped."""
+    if truncate:
+        return bits
+    odd = b.op("and", b.op("lshr", bits, count), 1)
+    return b.op("add", b.op("add", bits, (1 << (count - 1)) - 1), odd)
 
 
 def _encode(b: Builder, bits: Reg, format: _Format, truncate: bool) -> Reg:
     magnitude = b.op("and", bits, 0x7FFFFFFF)
     rebiased = b.op("sub", magnitude, (127 - format.bias) << 23)
-    normal = _drop_bits(b, rebiased, 23 - format.mantissa, truncate)
+    dropped = 23 - format.mantissa
+    normal = b.op("lshr", _rounded(b, rebiased, dropped, truncate), dropped)
     unit = 1 - format.bias - format.mantissa
     absolute = b.cast("bitcast", magnitude, "float")
     if truncate:
