@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from kernelkiln.build._inspect import inspect_wheel
     from kernelkiln.build._record._record import record_project
     from kernelkiln.build._tune._tune import tune
+    from kernelkiln.compiler._extern._generate import write_stubs
     from kernelkiln.jit._activate import activate
 
 __version__ = "0.1.0"
@@ -27,6 +28,7 @@ __all__ = [
     "inspect_wheel",
     "record_project",
     "tune",
+    "write_stubs",
 ]
 
 # Imported on first use: `kernelkiln.trace` must work where Triton is not installed.
@@ -37,6 +39,7 @@ _HOMES = {
     "inspect_wheel": "build._inspect",
     "record_project": "build._record._record",
     "tune": "build._tune._tune",
+    "write_stubs": "compiler._extern._generate",
 }
 
 
