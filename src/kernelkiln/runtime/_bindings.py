@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -39,6 +40,14 @@ class Variant(NamedTuple):
             place = names.index(declared[argument]) if operation == Op.ARGUMENT else 0
             code.append((operation, place, jump, value))
         return code or None
+
+    def is_like(self, other: Variant) -> bool:
+        """Whether it is that variant, perhaps for another device or under another `when`."""
+        if self.target == other.target:
+            return self.kernel is other.kernel and self.forms[0] == other.forms[0]
+        fields = "variant", "types", "constants"
+        same = all(self.forms[0][field] == other.forms[0][field] for field in fields)
+        return same and self.kernel is other.kernel
 
     def other_schedule(self, options: Mapping[str, Any]) -> int:
         """How many of these scheduling options it was built with another value of."""
@@ -123,15 +132,10 @@ class Served:
         """A binary is loaded when it is first launched."""
 
     def __getitem__(self, grid: Any) -> Callable[..., Any]:
-        """It takes the arguments by position. Constants at the end may be left out."""
-        function, constants = self._call.function, self._call.values
-
-        def launch(*values: Any) -> Any:
-            given = function.arg_names[: len(values)]
-            named = {**constants, **self._call.options}
-            return function[grid](*values, **{k: v for k, v in named.items() if k not in given})
-
-        return launch
+        """As Triton's, it takes every argument by position."""
+        function = self._call.function
+        options = {k: v for k, v in self._call.options.items() if k not in function.arg_names}
+        return functools.partial(function[grid], **options)
 
 
 class Binding:
@@ -157,9 +161,8 @@ class Binding:
         self.pick = operator.itemgetter(0, *places)
 
         def table(_dtype: object, device_type: int, index: int) -> Table:
-            here = (device_type, index) == call.device
-            found = variants if here else on_device(device_type, index)
-            if same := [each for each in found if each.types == first.types]:
+            found = on_device(device_type, index)
+            if same := [each for ours in variants for each in found if each.is_like(ours)]:
                 return table_of(same, self._names, folder)
             return Table(first.device, b"", 0, folder, lambda _: {})
 
@@ -172,8 +175,8 @@ class Binding:
         arguments = dict(zip(self._call.function.arg_names, values, strict=True))
         for place, variant in enumerate(self._variants):
             if self._holds(place, arguments):
-                return (0, variant.variant), variant
-        return (1, -variant.variant), variant
+                return (0, len(self._names), variant.variant), variant
+        return (1, len(self._names), -variant.variant), variant
 
     def _holds(self, place: int, arguments: Mapping[str, Any]) -> bool:
         """The launcher evaluates the condition: it accepts an empty grid, or refuses the call."""

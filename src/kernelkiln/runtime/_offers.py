@@ -68,7 +68,7 @@ class Offer:
         self._parts = _fingerprint.parts(function) if named else {}
         ours = _fingerprint.combined(self._parts)
         self.kernels = [each for each in self._named if each["function"]["fingerprint"] == ours]
-        self.bindings: list[Binding] = []
+        self.bindings: dict[tuple[Any, ...], Binding] = {}
         self._variants: dict[tuple[int, int], tuple[list[Variant], str]] = {}
 
     def pinned(self) -> set[str]:
@@ -111,7 +111,7 @@ class Offer:
         )
 
     def bind(self, call: Call) -> list[Binding] | Mismatch:
-        """One binding for each width of the integer arguments, narrowest first."""
+        """One binding for each signature that takes the call, the most exact first."""
         if absent := self.absence():
             return absent
         variants, why_none = self._on_device(call.device)
@@ -123,22 +123,24 @@ class Offer:
             return Mismatch(Distance.DEVICE, str(error))
         if nearest := min(differences, key=len):
             return Mismatch(len(nearest), _listed(nearest, "; "))
-        groups: dict[tuple[Any, ...], list[Variant]] = {}
-        for variant in self._suiting(call, call.device):
-            groups.setdefault(tuple(variant.types.items()), []).append(variant)
-        folder = self._catalogue.manifest.folder
-        made = [
-            Binding(call, groups[types], lambda *device: self._suiting(call, device), folder)
-            for types in sorted(groups, key=lambda types: len({*types} - {*call.types.items()}))
-        ]
-        self.bindings += made
-        return made
-
-    def _suiting(self, call: Call, device: tuple[int, int] | None) -> list[Variant]:
-        """In the project's order. Of those with one `when`, the call's own schedule is first."""
-        suiting = [v for v in self._on_device(device)[0] if not any(self._differences(call, v))]
+        suiting = [each for each, found in zip(variants, differences, strict=True) if not found]
+        # In the project's order. Of those with one `when`, the call's own schedule is first.
         whens = [variant.when for variant in suiting]
-        return sorted(suiting, key=lambda v: (whens.index(v.when), v.other_schedule(call.options)))
+        suiting.sort(key=lambda v: (whens.index(v.when), v.other_schedule(call.options)))
+        groups: dict[tuple[Any, ...], list[Variant]] = {}
+        for variant in suiting:
+            groups.setdefault(tuple(variant.types.items()), []).append(variant)
+        exact = {*call.types.items()}
+        order = sorted(groups, key=lambda types: (len(types), len({*types} - exact)))
+        return [self._binding(call, groups[types]) for types in order]
+
+    def _binding(self, call: Call, variants: list[Variant]) -> Binding:
+        """Calls that come to the same variants share one, so that there are never many."""
+        key = *map(id, variants), *call.held.items(), repr(call.options)
+        if key not in self.bindings:
+            folder = self._catalogue.manifest.folder
+            self.bindings[key] = Binding(call, variants, lambda *at: self._on_device(at)[0], folder)
+        return self.bindings[key]
 
     def _on_device(self, device: tuple[int, int] | None) -> tuple[list[Variant], str]:
         """The variants that a device runs, or else why it runs none."""
@@ -169,6 +171,8 @@ class Offer:
         given, constants = call.constants, self._constants(variant)
         for name in self._function.arg_names:
             ours, built = call.types.get(name), variant.types.get(name)
+            if built == "i32" and not ours and name in call.liftable:
+                continue
             if (built and not (ours and accepts(built, ours))) or not (built or name in given):
                 yield _versus(name, ours or shown(given[name]), built or shown(constants[name]))
         for name in _uses.differing(self._function.src, given, constants):

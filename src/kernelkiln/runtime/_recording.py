@@ -72,6 +72,7 @@ class Recording:
             samples.add(sample)
             if shape:
                 _add_contents(shape, call, values)
+                fields["liftable"] = sorted(call.liftable)
             fields |= {"shape": shape, "target": _target(call)}
             if tuning:
                 fields["tuned"] = {"keys": keys, **tuning()}
@@ -96,6 +97,7 @@ class Recording:
             fingerprint = _fingerprint.fingerprint(function)
             self._fingerprints[id(function)] = function, fingerprint
             fields = {"fingerprint": fingerprint, "name": function.__name__, "text": function.src}
+            fields["parameters"] = list(function.signature.parameters)
             fields["defaults"] = dict(_defaults(function))
             self._write("function", {**fields, **_copies.whereabouts(function)})
         return self._fingerprints[id(function)][1]

@@ -44,7 +44,7 @@ class Serving:
         """How many launches this wheel has served, by the name of the jit function."""
         counts: collections.Counter[str] = collections.Counter()
         for name, offer in list(self._offers):
-            counts[name] += sum(binding.hits for binding in list(offer.bindings))
+            counts[name] += sum(binding.hits for binding in list(offer.bindings.values()))
         return dict(+counts)
 
     @property

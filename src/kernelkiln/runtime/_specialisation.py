@@ -165,6 +165,13 @@ class Call:
                 raise UnsupportedError(f"{name} {error}") from None
         return spelled
 
+    @functools.cached_property
+    def liftable(self) -> set[str]:
+        """The constexprs that a generic binary may take at run time."""
+        from ._lifting import liftable
+
+        return liftable(self.function, self.types, self.values)
+
 
 def options_of(named: Mapping[str, Any], extra: Mapping[str, Any]) -> dict[str, Any]:
     """A keyword such as `num_warps` is an option even if the kernel has such a parameter."""

@@ -36,11 +36,12 @@ def write_project(file: Path, drafts: Sequence[Draft], targets: Sequence[str]) -
     before = file.read_bytes() if file.exists() else b""
     text = before.decode("utf-8-sig").replace("\r\n", "\n")
     if before:
+        text += "" if text.endswith("\n") else "\n"
         text = _edited(text, [each for each in drafts if each.added and not each.is_new], targets)
     else:
         text = _HEAD.format(name=_inline(project_name(file.parent)), targets=_inline(targets))
     if new := [_kernel_text(each) for each in drafts if each.is_new]:
-        text = "\n".join([text if text.endswith("\n") else f"{text}\n", *new])
+        text = "\n".join([text, *new])
     try:
         tomllib.loads(text)
     except ValueError as error:
@@ -90,6 +91,8 @@ def _kernel_text(draft: Draft) -> str:
     ]
     header = f"tool.kernelkiln.kernels.{draft.kernel.name}"
     lines, tables = [f"[{header}]", _pair("source", draft.kernel.source)], []
+    if draft.kernel.generic:
+        lines.append(_pair("generic", draft.kernel.generic))
     for key, table in ("args", draft.kernel.args), ("constants", shared):
         if len(line := _pair(key, table)) > _COLUMNS:
             tables += ["", f"[{header}.{key}]", *(_pair(*item) for item in table.items())]

@@ -18,6 +18,7 @@ class Function(Struct, frozen=True, tag_field="kind", tag="function"):
     name: str
     text: str
     module: str
+    parameters: list[str]
     defaults: dict[str, Any] = {}
     file: str | None = None
     installed: bool = False
@@ -46,6 +47,8 @@ class Launch(Struct, frozen=True, tag_field="kind", tag="launch"):
     target: str | None = None
     shape: dict[str, Any] | None = None
     tuned: Tuned | None = None
+    liftable: list[str] = []
+    """The constexprs that would give the same results as run-time arguments."""
 
 
 class _Head(Struct):

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from kernelkiln._errors import ProjectError
+from kernelkiln.build._record._generic import batch_sizes, lifted
 from kernelkiln.build._record._lines import Function, Launch
 from kernelkiln.project import _expressions
 from kernelkiln.project._kernels import read_kernel
@@ -49,19 +50,26 @@ class Merger:
         """Raises `ProjectError`, and changes nothing, if a project cannot hold the launch."""
         if unknown := sorted(launch.options.keys() - OPTIONS):
             raise ProjectError(f"a project cannot set the option {', '.join(unknown)}")
-        call = _Wanted(function, launch, self._constants(launch.constants))
         source = self._sources[function.fingerprint]
+        self._add(source, _Wanted(function, launch, self._constants(launch.constants)), ())
+        if sizes := batch_sizes(launch):
+            known = (d.kernel.generic for d in self.drafts if d.kernel.source == source)
+            names = next(
+                (each for each in known if {*sizes} <= {*each} <= {*launch.liftable}), sizes
+            )
+            launch = lifted(function, launch, names)
+            self._add(source, _Wanted(function, launch, self._constants(launch.constants)), names)
+
+    def _add(self, source: str, call: "_Wanted", generic: tuple[str, ...]) -> None:
         fitting = list(self._fitting(source, call))
         for draft, dtype in fitting:
             if variant := call.covered_by(draft, dtype):
                 return self._add_shape(draft, dtype, variant, call)
         # A kernel with a grid was written by hand, and a variant would change its own calls.
-        draft, dtype = next(
-            (each for each in fitting if each[0].kernel.grid is None),
-            None,
-        ) or (self._new(function, source, launch), None)
+        fitting = [each for each in fitting if each[0].kernel.grid is None]
+        draft, dtype = fitting[0] if fitting else (self._new(source, call, generic), None)
         variant = self._add_variant(draft, dtype, call)
-        if all(draft is not each for each in self.drafts):
+        if not fitting:
             self.drafts.append(draft)
         return self._add_shape(draft, dtype, variant, call)
 
@@ -91,15 +99,16 @@ class Merger:
                     if all(accepts(_types.with_dtype(args[n], dtype), types[n]) for n in types):
                         yield draft, dtype
 
-    def _new(self, function: Function, source: str, launch: Launch) -> Draft:
+    def _new(self, source: str, call: "_Wanted", generic: tuple[str, ...]) -> Draft:
         kernels = [draft.kernel for draft in self.drafts]
         taken = {f"{k.name}_{dtype}" for k in kernels for dtype in k.dtypes}
         taken |= {kernel.name for kernel in kernels}
-        stem = re.sub(r"\W", "", function.name, flags=re.ASCII).lstrip("_0123456789")[:190]
-        name, count = stem or "kernel", 1
+        stem = re.sub(r"\W", "", call.function.name, flags=re.ASCII).lstrip("_0123456789")[:180]
+        stem = (stem or "kernel") + ("_generic" if generic else "")
+        name, count = stem, 1
         while name in taken:
-            name = f"{stem or 'kernel'}_{(count := count + 1)}"
-        return Draft(Kernel(name, source, launch.types, ()), {}, is_new=True)
+            name = f"{stem}_{(count := count + 1)}"
+        return Draft(Kernel(name, source, call.launch.types, (), generic=generic), {}, is_new=True)
 
     def _add_variant(self, draft: Draft, dtype: str | None, call: "_Wanted") -> Variant:
         family = call.family(draft, dtype)
@@ -119,7 +128,7 @@ class Merger:
     def _add_shape(
         self, draft: Draft, dtype: str | None, variant: Variant, call: "_Wanted"
     ) -> None:
-        if call.launch.shape is None or draft.kernel.grid is not None:
+        if call.launch.shape is None or call.is_spare or draft.kernel.grid is not None:
             return
         constants = {
             name: variant.values[name] for name in call.constants if name in variant.values

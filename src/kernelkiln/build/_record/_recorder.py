@@ -116,7 +116,7 @@ class _Recorder:
             # What wins on a CPU may not fit a GPU's shared memory, so the smallest goes too.
             spare = min(trials, key=lambda each: _footprint(each, tuner))
             if spare is not trials[-1]:
-                spare = _with_usual_schedule(spare, tuner)._replace(grid=None)
+                spare = _with_usual_schedule(spare, tuner)
                 tuning = {**_tuning(spare, configs()), "spare": True}
                 self._recording.add(*spare, {}, lambda: tuning)
 

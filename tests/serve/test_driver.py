@@ -1,0 +1,75 @@
+"""Triton's driver under `serve`: it answers with no C compiler, and still compiles a miss."""
+
+import json
+import os
+import sys
+from types import SimpleNamespace
+
+import pytest
+from serve.test_torch_ops import SOURCE, TABLES
+from support import gpu_target, run_python, unpack, write_project
+
+import kernelkiln
+from kernelkiln.runtime import _lazy_driver
+
+SCRIPT = """
+import json, os, warnings, torch, triton, demo_kernels, kernels
+
+def facts():
+    active = triton.runtime.driver.active
+    return str(active.get_current_target()), active.utils.get_device_properties(0)
+
+def launch(block):
+    kernels.axpy[(1,)](x, y, 8, 1.0, False, block)
+
+x, y = torch.ones(8, device="cuda"), torch.zeros(8, device="cuda")
+with demo_kernels.serve() as serving:
+    ours = facts()
+    launch(64)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        launch(64)
+    graph.replay()
+    compiled = os.listdir(os.environ["TRITON_CACHE_DIR"])
+    with warnings.catch_warnings(record=True) as warned:
+        launch(32)
+launch(16)
+counts = [serving.hits["axpy"], len(serving.misses), len(warned), y[0].item()]
+print(json.dumps([ours, facts(), compiled, counts]))
+"""
+
+
+@pytest.mark.gpu
+def test_on_a_gpu(tmp_path):
+    project = write_project(tmp_path / "project", TABLES, kernels_py=SOURCE)
+    site = unpack(kernelkiln.build_wheel(project, targets=[gpu_target()]).wheels[0]).parent
+    (cache := tmp_path / "cache").mkdir()
+    paths = f"{site}:{project}:{os.environ.get('PYTHONPATH', '')}"
+    done = run_python("-c", SCRIPT, env={"PYTHONPATH": paths, "TRITON_CACHE_DIR": str(cache)})
+    ours, tritons, compiled, counts = json.loads(done.stdout)
+    assert (ours, compiled, counts) == (tritons, [], [2, 1, 1, 4])
+
+
+@pytest.mark.triton_versions
+@pytest.mark.parametrize(("vendor", "name"), [("nvidia", "CudaUtils"), ("amd", "HIPUtils")])
+def test_the_helper_is_built_only_when_triton_needs_it(monkeypatch, vendor, name):
+    helper, built = getattr(sys.modules[f"triton.backends.{vendor}.driver"], name), []
+
+    def build(self):
+        built.append(name)
+        self.load_binary = "the real one"
+
+    monkeypatch.setattr(helper, "__init__", build)
+    monkeypatch.setattr(helper, "instance", object.__new__(helper), raising=False)
+    monkeypatch.setattr(
+        _lazy_driver, "_cuda_attribute", lambda attribute, _: {10: 32}.get(attribute)
+    )
+    fields = dict.fromkeys(_lazy_driver._HIP_PROPERTIES.values()) | {"warp_size": 32}
+    cuda = SimpleNamespace(get_device_properties=lambda _: SimpleNamespace(**fields))
+    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(cuda=cuda))
+    patches = _lazy_driver.patches()
+    utils = helper()
+    for patch in patches:
+        patch.undo()
+    assert (utils.get_device_properties(0)["warpSize"], built) == (32, [])
+    assert (utils.load_binary, built, type(utils)) == ("the real one", [name], helper)
