@@ -169,7 +169,7 @@ def measure(report: Report, kernels, number: int, label: str, work: Workload, de
 def main(device: str, output: Path) -> None:
     workloads = cuda_workloads() if device == "cuda" else cpu_workloads()
     target = f"{device}:{_devices.device(device, 0).archs[0]}"
-    machine = torch.cuda.get_device_name() if device == "cuda" else platform.processor()
+    machine = torch.cuda.get_device_name() if device == "cuda" else platform.machine()
     about = {"target": target, "device": machine, "threads": torch.get_num_threads()}
     report = Report(output / f"hints_{device}.json", triton=triton.__version__, **about)
     with tempfile.TemporaryDirectory() as folder:

@@ -45,12 +45,12 @@ def path_with(site):
     return {"PYTHONPATH": os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))}
 
 
-def plug_in(site, backend, source, name="vendor"):
+def plug_in(site, backend, source, name="vendor", group="hints"):
     """Install a one-file package that registers hints. Returns the environment that has it."""
     info = site / f"{name}-1.0.dist-info"
     info.mkdir(parents=True, exist_ok=True)
     (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n")
-    (info / "entry_points.txt").write_text(f"[kernelkiln.hints]\n{backend} = {name}:HINTS\n")
+    (info / "entry_points.txt").write_text(f"[kernelkiln.{group}]\n{backend} = {name}:HINTS\n")
     (site / f"{name}.py").write_text(textwrap.dedent(source))
     return {**path_with(site), "PYTHONDONTWRITEBYTECODE": "1"}
 
@@ -115,6 +115,15 @@ def test_a_package_adds_a_hint_to_cuda_and_its_code_is_in_the_cache_key(tmp_path
         assert f"ld.global.L1::{policy}" in said
 
 
+def test_a_broken_back_end_matters_only_to_its_own_target(tmp_path):
+    env = plug_in(tmp_path / "site", "zeta", "import zeta_sdk", group="backends")
+    project = project_with(tmp_path / "project", load="zeta: dma")
+    status, said = build(project, "zeta", env)
+    assert status != 0
+    assert "the back end 'zeta' (vendor:HINTS) fails to load" in said
+    assert build(project, "cuda:sm_80", env)[0] == 0
+
+
 def test_a_broken_plug_in_matters_only_to_its_own_target(tmp_path):
     env = plug_in(tmp_path / "site", "hip", "import acme_sdk")
     status, said = build(project_with(tmp_path / "plain"), "hip:gfx942", env)
@@ -141,8 +150,12 @@ def test_a_broken_plug_in_matters_only_to_its_own_target(tmp_path):
             TABLE.format(name="keep", body="access.arguments['cache_modifier'] = '.zz'"),
             "cuda:sm_80 rejects keep. Remove it",
         ),
+        (
+            TABLE.format(name="keep", body="pass").replace("hook)", "hook, stages={'tgir': hook})"),
+            "the stage 'tgir', which cuda:sm_80 does not offer. Did you mean 'ttgir'?",
+        ),
     ],
-    ids=["twice", "no table", "signature", "hook raises", "compiler refuses"],
+    ids=["twice", "no table", "signature", "hook raises", "compiler refuses", "unknown stage"],
 )
 def test_a_faulty_table_is_explained(tmp_path, source, message):
     env = plug_in(tmp_path / "site", "cuda", source)

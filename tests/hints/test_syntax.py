@@ -253,6 +253,7 @@ def test_a_bad_hint_is_an_error_on_every_target(slot, text, message, target):
         ("v = tl.load(x + offs)  # @hints: dma", r"py:8: .*\n.*Start it with '# @hint:'"),
         ("v = tl.load(x + offs)  # @hint dma", r"py:8: .*\n.*Start it with '# @hint:'"),
         ("v = offs\nwhile n > 0:  # @hint: unroll=2\n    n -= 1", r"py:9: .*\n.*needs a `for`"),
+        ("if n:\n    n += 1\n    # @hint: dma\nv = tl.load(x)", r"py:10: .*\n.*no statement foll"),
         ("v = offs * 0.5  # @hint: multiple_of=2", r"py:8: .*\n.*this value is fp32\. Move it"),
         ("v = n + 1  # @hint: contiguous=2", r"py:8: .*\n.*contiguous needs a tile"),
     ],

@@ -12,10 +12,10 @@ from typing import Any
 
 import msgspec
 
-from kernelkiln._errors import CompileError
+from kernelkiln._errors import CompileError, KilnError, suggest
 from kernelkiln.compiler._backend import backend
 from kernelkiln.compiler._hints import _listing
-from kernelkiln.compiler._hints._declaration import NotApplicable, WithoutEffect
+from kernelkiln.compiler._hints._declaration import NotApplicable, Use, WithoutEffect
 from kernelkiln.compiler._hints._front_end import HookFailure, Interruption, Weaving
 from kernelkiln.compiler._hints._placement import Placed, Refusal, place_hints
 from kernelkiln.compiler._records import Binary, HintReport, Job
@@ -71,8 +71,7 @@ def _compile_what_holds(
         try:
             binary = _compile(job, weaving, {})
             for each, use in reversed(weaving.uses.items()):
-                if each.hint and each.hint.check:
-                    _withdrawing(weaving, each, functools.partial(each.hint.check, use, binary))
+                _withdrawing(weaving, each, functools.partial(_check, weaving, each, use, binary))
             return binary, weaving
         except _Withdrawn as withdrawn:
             outcomes |= withdrawn.refusals
@@ -80,6 +79,18 @@ def _compile_what_holds(
             if not weaving.uses:
                 raise
             outcomes |= _fall_back(job, [h for h in hints if h in weaving.uses], error)
+
+
+def _check(weaving: Weaving, placed: Placed, use: Use, binary: Binary) -> None:
+    assert placed.hint
+    for stage in placed.hint.stages.keys() - weaving.stages:
+        known = [_STAGE_OF_LISTING.get(kind, kind) for kind in binary.stages]
+        raise KilnError(
+            f"{use.name} has a hook for the stage {stage!r}, which {use.target} does not offer. "
+            + suggest(stage, set(known) - {stage})
+        )
+    if placed.hint.check:
+        placed.hint.check(use, binary)
 
 
 def _withdrawing(weaving: Weaving, placed: Placed, hook: Callable[[], Any]) -> Any:
@@ -92,6 +103,7 @@ def _withdrawing(weaving: Weaving, placed: Placed, hook: Callable[[], Any]) -> A
 def _compile(job: Job, weaving: Weaving, watchers: Mapping[str, Rewrite]) -> Binary:
     def rewrite(stage: str, output: Any) -> Any:
         output = job.rewrites[stage](output) if stage in job.rewrites else output
+        weaving.stages.add(stage)
         refusals: dict[Placed, Refusal] = {}
         for each, use in weaving.uses.items():
             if each.hint and (hook := each.hint.stages.get(stage)):

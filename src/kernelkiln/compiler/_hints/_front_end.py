@@ -49,6 +49,8 @@ class Weaving:
         self.uses: dict[Placed, Use] = {}
         """The hints that a hook of the front end has accepted somewhere."""
         self.refusals: dict[Placed, Refusal] = {}
+        self.stages: set[str] = set()
+        """The hooked stages that the back end has passed through."""
 
     def view(self, function: Any) -> Any:
         """A stand-in for the function, which compiles with the hints."""

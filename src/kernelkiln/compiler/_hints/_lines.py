@@ -13,7 +13,7 @@ from kernelkiln.compiler import _triton
 Span = tuple[int, int, int | None, int | None]
 """Names a node in every parse of one source."""
 
-_LAYOUT = tokenize.NL, tokenize.INDENT, tokenize.DEDENT, tokenize.ENDMARKER
+_LAYOUT = tokenize.NL, tokenize.NEWLINE, tokenize.INDENT, tokenize.DEDENT, tokenize.ENDMARKER
 _ASSIGNMENTS = ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Return
 
 
@@ -23,6 +23,7 @@ def span(node: ast.expr | ast.stmt) -> Span:
 
 class Comment(NamedTuple):
     row: int
+    column: int
     text: str
     follows_code: bool
 
@@ -72,21 +73,28 @@ class Line:
 
 
 def read_lines(function: Any) -> list[Line]:
-    """The last has no tokens. It holds the comments that no statement follows."""
-    lines, last_code_row = [Line(function)], 0
+    """The last has no tokens. It holds the comments that no statement of their block follows."""
+    lines: list[Line] = []
+    line, stray, last_code_row = Line(function), Line(function), 0
     for token in tokenize.generate_tokens(io.StringIO(function.src).readline):
-        line, row = lines[-1], token.start[0]
+        row, column = token.start
         if token.type == tokenize.COMMENT:
-            line.comments.append(Comment(row, token.string, row == last_code_row))
-        elif token.type == tokenize.NEWLINE:
-            lines += [Line(function)] if line.tokens else []
+            line.comments.append(Comment(row, column, token.string, row == last_code_row))
+        elif token.type == tokenize.NEWLINE and line.tokens:
+            line = Line(function)
         elif token.type not in _LAYOUT:
-            line.first, last_code_row = line.first or row, token.end[0]
+            if not line.tokens:
+                stray.comments += [each for each in line.comments if each.column > column]
+                line.comments = [each for each in line.comments if each.column <= column]
+                line.first = row
+                lines.append(line)
             line.tokens.append(token.string)
-    firsts = [line.first for line in lines[:-1]]
+            last_code_row = token.end[0]
+    stray.comments += [] if line.tokens else line.comments
+    firsts = [each.first for each in lines]
     for site in _sites(ast.parse(function.src), None, function.__globals__):
         lines[bisect.bisect(firsts, site.statement[0]) - 1].sites.append(site)
-    return lines
+    return [*lines, stray]
 
 
 def _sites(parent: ast.AST, loop: Span | None, scope: Mapping[str, Any]) -> Iterator[Site]:

@@ -72,7 +72,7 @@ def place_hints(job: Job, functions: Sequence[Any]) -> list[Placed]:
 
 def _in_comments(lines: Sequence[Line]) -> Iterator[tuple[Request, Line, int, int]]:
     for line in lines:
-        for row, text, follows_code in line.comments:
+        for row, _, text, follows_code in line.comments:
             try:
                 requests = _syntax.in_comment(text, follows_code)
             except KilnError as error:
@@ -109,7 +109,7 @@ def _check(placed: Placed, backend: str) -> None:
         here = {site.place for site in line.sites}
         fitting = [name for name, other in STANDARD.items() if here & set(other.places)]
         advice = f" What can stand here: {', '.join(fitting)}." if fitting else ""
-        found = "this statement has none" if line.tokens else "no statement follows this comment"
+        found = "this statement has none" if line.tokens else "no statement follows in this block"
         raise KilnError(f"{request.name} needs {wanted}, but {found}. Move it to one.{advice}")
 
 
