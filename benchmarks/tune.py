@@ -19,8 +19,7 @@ from pathlib import Path
 import _harness
 import tomlkit
 
-import kernelkiln
-from kernelkiln.build._tune._tune import tune
+from kernelkiln import build_wheel, tune
 
 GOAL = 1.05
 ROUNDS = 7
@@ -123,9 +122,7 @@ def write_project(folder, device, kernels):
 
 
 def load(folder, target):
-    return _harness.load(
-        kernelkiln.build_wheel(folder, targets=[target]).wheels[0], folder / "site"
-    )
+    return _harness.load(build_wheel(folder, targets=[target]).wheels[0], folder / "site")
 
 
 def arguments(torch, device, function, shape):

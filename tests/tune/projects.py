@@ -65,6 +65,12 @@ def append(x, count, log, n, BLOCK: tl.constexpr):
 
 
 @triton.jit
+def transpose(x, out, BLOCK: tl.constexpr):
+    row, column = tl.program_id(0) * BLOCK, tl.program_id(1) * BLOCK
+    out.store([column, row], x.load([row, column]).T)
+
+
+@triton.jit
 def gather(table, index, out, n, BLOCK: tl.constexpr):
     offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     places = tl.load(index + offsets, mask=offsets < n, other=5)

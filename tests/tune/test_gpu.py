@@ -2,8 +2,7 @@ import pytest
 from support import gpu_target, import_wheel
 from tune.projects import APPEND, PICK, project, rejections, scale
 
-import kernelkiln
-from kernelkiln.build._tune._tune import tune
+from kernelkiln import build_wheel, tune
 
 pytestmark = pytest.mark.gpu
 
@@ -28,7 +27,7 @@ def test_tunes_on_a_gpu_through_a_lost_context(tmp_path):
     assert "differs from the default's in 1 of" in reasons['MODE="wrong"']
     assert "writes outside out" in reasons['MODE="overrun"']
 
-    built = kernelkiln.build_wheel(folder, targets=[result.target])
+    built = build_wheel(folder, targets=[result.target])
     x = torch.randn(5000, device="cuda", dtype=torch.float16)
     out = torch.empty_like(x)
     import_wheel(built.wheels[0]).load()["scale"](x, out, 5000)

@@ -11,9 +11,7 @@ import pytest
 from support import import_wheel, run_cli
 from tune.projects import APPEND, PICK, ROW_SUM, edit, project, rejections, saved, scale
 
-import kernelkiln
-from kernelkiln import KilnError
-from kernelkiln.build._tune._tune import tune
+from kernelkiln import KilnError, build_wheel, tune
 
 GATHER = """
 [tool.kernelkiln.kernels.gather]
@@ -38,7 +36,7 @@ def test_the_command_finds_rules_that_a_build_follows(tmp_path):
     assert 500 < int(small["when"].removeprefix("n <= ")) < 1072
     assert variant["speedup"] > 1
 
-    wheel = kernelkiln.build_wheel(folder).wheels[0]
+    wheel = build_wheel(folder).wheels[0]
     pick = import_wheel(wheel).load()["pick"]
     out = np.zeros(16, np.float32)
     for n in 20, 1000, 1001, 100000:
@@ -90,7 +88,7 @@ def test_a_condition_on_a_candidate_holds_for_each_rule(tmp_path):
     folder = project(tmp_path, ROW_SUM, tables)
     (variant,) = tune(folder).variants
     assert (variant.rules, variant.rejected) == (({"BLOCK": 64},), ())
-    row_sum = import_wheel(kernelkiln.build_wheel(folder).wheels[0]).load()["row_sum"]
+    row_sum = import_wheel(build_wheel(folder).wheels[0]).load()["row_sum"]
     for cols in 64, 65, 16384:
         out = np.zeros(1, np.float32)
         row_sum(np.ones(cols, np.float32), out, 1, cols, cols)
@@ -108,6 +106,35 @@ def test_inputs_follow_their_ranges_and_a_useless_sample_is_reported(tmp_path):
     assert "n=31, as its default fails" in result.notes[0]
     assert "an index is out of range" in result.notes[0]
     assert "nothing but NaN" in result.notes[1]
+
+
+def test_hints_are_candidates(tmp_path):
+    lists = [
+        '[{ at = "for _ in range(300)", hint = "unroll=2" }]',
+        '[{ at = "no such text", hint = "unroll=2" }]',
+    ]
+    folder = project(tmp_path, scale("slow", more=f", hints = [[], {', '.join(lists)}]"))
+    result = tune(folder, dtypes=["fp32"])
+    (variant,) = result.variants
+    assert (variant.candidates, len(variant.rejected)) == (3, 1)
+    assert "no such text" in variant.rejected[0].partition("does not compile")[2]
+    assert saved(result)["scale"][0]["rules"][-1].keys() == {"hints"}
+
+
+def test_a_descriptors_block_is_tuned(tmp_path):
+    tables = """
+    [tool.kernelkiln.kernels.transpose]
+    source = "kernels.py:transpose"
+    grid = ["cdiv(n, BLOCK)", "cdiv(n, BLOCK)"]
+    variants = [{ BLOCK = [16, 32] }]
+    shapes = [{ n = 80, x = { shape = ["n", "n"] }, out = { shape = ["n", "n"] } }]
+    [tool.kernelkiln.kernels.transpose.args]
+    x = "tensordesc<bf16[BLOCK, BLOCK]>"
+    out = "tensordesc<bf16[BLOCK, BLOCK]>"
+    n = "i32"
+    """
+    result = tune(project(tmp_path, tables))
+    assert (result.variants[0].candidates, result.variants[0].rejected, result.notes) == (2, (), ())
 
 
 def test_filters_keep_what_other_runs_saved(tmp_path):
@@ -131,7 +158,7 @@ def test_an_interrupted_run_resumes(tmp_path, monkeypatch, how):
     folder = project(tmp_path, APPEND, PICK)
     script = f"""if True:
         import os
-        from kernelkiln.build._tune._tune import tune
+        from kernelkiln import tune
         def progress(done, total, name):
             if name.startswith("timed") and done == 3:
                 os.kill(os.getpid(), {int(how)})

@@ -112,7 +112,11 @@ class Bench:
             self._prepared = trial
 
     def ask(self, seconds: float, method: str, name: str) -> Any:
-        return self._process.ask(seconds, method, name)
+        try:
+            return self._process.ask(seconds, method, name)
+        except RunError:
+            self._prepared = None  # It may have spoiled the inputs, or the default's results.
+            raise
 
     def close(self) -> None:
         if self._process.alive:

@@ -81,8 +81,10 @@ def _table(race: Race, timed: _Timed) -> tuple[list[dict[str, int]], list[list[f
     ]
     # Seeds, offsets and strides vary too, but a rule about them would only fit noise.
     telling = {*sizes_of(kernel), *_expressions.names(variant.when or "1")}
-    unsized = [name for name in kernel.args if not re.search("stride|seed", name, re.IGNORECASE)]
-    telling.update(() if kernel.grid and kernel.extents else unsized)
+    if not (kernel.grid and kernel.extents):
+        # A condition refuses a u64 from 2**63 on, and a rule must refuse nothing.
+        others = (name for name, spelling in kernel.args.items() if spelling != "u64")
+        telling.update(name for name in others if not re.search("stride|seed", name.lower()))
     return [{k: v for k, v in call.integers.items() if k in telling} for call, _ in timed], times
 
 
