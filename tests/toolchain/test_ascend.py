@@ -28,6 +28,7 @@ def tile(pointer, size, BLOCK: tl.constexpr):
     loaded = tl.load(pointer + rows * size + cols, mask=mask, other=0.0)  # @hint: dot_pad_only_k
     return loaded
 
+@triton.autotune([triton.Config({"BLOCK": 16}), triton.Config({"BLOCK": 32})], key=["size"])
 @triton.jit
 def product(x, out, size, BLOCK: tl.constexpr, KIND: tl.constexpr):
     square = tl.dot(tile(x, size, BLOCK), tile(x, size, BLOCK))
@@ -114,13 +115,13 @@ def test_cann_makes_the_binary_and_a_new_cann_makes_it_again(project, tmp_path, 
     install_cann(release=2)
     assert binary() == (1, {**seen, "release": 2})
     install_cann(complaint="ub overflow")
-    with pytest.raises(KilnError, match=r"(?s)kernels\.py:14: product .*ub overflow"):
+    with pytest.raises(KilnError, match=r"(?s)kernels\.py:15: product .*ub overflow"):
         build_wheel(project)
 
 
 def test_an_error_in_a_kernel_names_its_line(project):
     (project / "kernels.py").write_text(KERNELS.replace("(cols < size)", "(cols < undefined)"))
-    with pytest.raises(KilnError, match=r"(?s)kernels\.py:9: in tile.*undefined.*kernels\.py:15"):
+    with pytest.raises(KilnError, match=r"(?s)kernels\.py:9: in tile.*undefined.*kernels\.py:16"):
         build_wheel(project)
 
 

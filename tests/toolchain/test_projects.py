@@ -3,11 +3,10 @@
 import json
 import shutil
 import zipfile
-from pathlib import Path
 
 import pytest
 from support import REPOSITORY, run_cli, write_project
-from toolchain.fakes import diff, make_wheel, snapshot, write_recipe
+from toolchain.fakes import diff, snapshot, write_recipe
 
 from kernelkiln import KilnError, build_wheel
 from kernelkiln.build._toolchains import chosen
@@ -101,23 +100,14 @@ def test_a_wrong_choice_names_the_project_file(tmp_path, line, message):
         build_wheel(project, targets=["cuda:sm_90"])
 
 
-VENDOR = """
-from kernelkiln.backends.hip._backend import HipBackend
-
-class Backend(HipBackend):
-    def archs(self, requested):
-        return ("gfx942",)
-"""
-
-
 def test_a_back_end_may_live_in_a_toolchain_alone(tmp_path):
-    points = "[kernelkiln.backends]\nacme = acme_backend:Backend\n"
-    package = make_wheel(tmp_path, {"acme_backend.py": VENDOR}, "acme", points=points)
-    (tmp_path / "acme.toml").write_text(f"packages = ['{package.name}']")
+    package = REPOSITORY / "examples/vendor_backend"
+    (tmp_path / "acme.toml").write_text(f"packages = ['{package}']\nbuild.isolation = false")
     tables = "[tool.kernelkiln]\ntargets = ['acme']\ntoolchains.acme = 'acme.toml'\n"
     write_project(tmp_path, tables + KERNEL, kernels_py=FILL)
     (wheel,) = json.loads(run_cli("build", tmp_path, "--json").stdout)["wheels"]
-    assert list(manifest(Path(wheel))["targets"]) == ["acme:gfx942"]
+    assert [name.partition(":")[0] for name in manifest(wheel)["targets"]] == ["acme"]
+    assert manifest(wheel)["drivers"]["acme"]["library"] == "drivers/acme.so"
 
 
 def test_each_target_says_when_its_triton_is_the_wrong_one(tmp_path, ascend):

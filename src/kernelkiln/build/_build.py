@@ -96,7 +96,9 @@ def assemble(
     compiler: Compiler, built: Sequence[Built], targets: Sequence[Target], version: str
 ) -> dict[str, bytes]:
     """The checked manifest and binaries for some of a build's targets."""
-    project, functions = compiler.project, compiler.described[targets[0]].functions
+    project = compiler.project
+    functions = {k: v for each in compiler.described.values() for k, v in each.functions.items()}
+    functions |= compiler.described[targets[0]].functions
     tools = {
         str(target): {
             "triton": compiler.described[target].triton,
@@ -110,6 +112,7 @@ def assemble(
         [(kernel, functions[kernel.source]) for kernel in project.kernels.values()],
         [each for each in built if each[0].unit.target in targets],
         tools,
+        functions,
     )
     verify_manifest(files.__getitem__, str(project.file))
     return files

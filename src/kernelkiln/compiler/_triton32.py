@@ -1,15 +1,21 @@
 """The front end of Triton 3.2, on which triton-ascend is based. `_triton` has today's."""
 
 from collections.abc import Mapping
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from triton._C.libtriton import ir
 from triton.compiler import ASTSource
 from triton.compiler.errors import CompilationError
+from triton.runtime import driver
 
 from kernelkiln.compiler import _triton
 from kernelkiln.compiler._records import Job
+
+
+def detach_from_devices() -> None:
+    """Here `@triton.autotune` asks a device's driver for a timer as soon as it is imported."""
+    driver.set_active(SimpleNamespace(get_benchmarker=lambda: None))
 
 
 def front_end(job: Job, compiler: Any, options: Any, modules: Mapping[str, ModuleType]) -> Any:

@@ -22,6 +22,11 @@ class Worker:
         from kernelkiln.compiler._sources import Loader
 
         self.version = triton.__version__
+        self.release = tuple(int(part) for part in re.findall(r"\d+", self.version)[:2])
+        if self.release == (3, 2):
+            from kernelkiln.compiler._triton32 import detach_from_devices
+
+            detach_from_devices()
         self.loader = Loader(sources)
 
     def answer(self, request: Describe | Compile) -> Description | Forms:
@@ -52,8 +57,7 @@ class Worker:
 
     def _check_version(self, name: str) -> None:
         """A back end with a `toolchain` of its own knows which versions it works with."""
-        release = [int(part) for part in re.findall(r"\d+", self.version)[:2]]
-        if release < [3, 6] and not hasattr(backend(name), "toolchain"):
+        if self.release < (3, 6) and not hasattr(backend(name), "toolchain"):
             raise CompileError(
                 f"{name} needs Triton 3.6 or later, but would be compiled with {self.version}. "
                 f"Give it a toolchain of its own, as in --toolchain {name}=RECIPE."

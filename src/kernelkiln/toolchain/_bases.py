@@ -1,7 +1,6 @@
 """A base, unpacked once into the store and shared by the toolchains that are made from it."""
 
 import os
-import platform
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -20,15 +19,9 @@ def base_key(recipe: Recipe, pins: Pins, series: Sequence[Patch]) -> str:
     """A source tree is patched before it is built, so its key holds all that the build reads."""
     if not recipe.base.is_tree:
         return pins.base.key
-    settings = recipe.build
-    llvm = _source_build.chosen_llvm(recipe)
-    return _store.digest(
-        (pins.base.key, recipe.base.subdirectory),
-        [patch.sha256 for patch in series],
-        (settings.environment, settings.cmake_args, settings.isolation),
-        (pins.llvm.key, llvm.subdirectory) if pins.llvm and llvm else None,
-        (_store.platform_name(), platform.libc_ver()),
-    )
+    patches = [patch.sha256 for patch in series]
+    settings = _source_build.settings_key(recipe, pins.llvm)
+    return _store.digest(pins.base.key, recipe.base.subdirectory, patches, settings)
 
 
 def prebuilt_base(source: Source, pinned: Pin) -> Path:
@@ -57,10 +50,7 @@ def _built_base(recipe: Recipe, pins: Pins, series: Sequence[Patch]) -> Path:
     def make(entry: Path) -> None:
         tree = _fetch.copy_tree(recipe.base, pins.base, entry.parent / "tree")
         changed = _patches.apply_series(series, tree, recipe.base.spelling, built=False)
-        environment = _source_build.build_environment(recipe, pins.llvm)
-        wheel = _source_build.build_tree(
-            recipe.base, tree, entry.parent / "wheel", environment, recipe.build.isolation
-        )
+        wheel = _source_build.build_tree(recipe, pins.llvm, recipe.base, tree, entry.parent)
         _install(wheel, entry / "site")
         (entry / "changed.json").write_bytes(msgspec.json.encode(changed))
 

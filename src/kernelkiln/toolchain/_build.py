@@ -16,7 +16,7 @@ from kernelkiln.toolchain._fetch import Pin
 from kernelkiln.toolchain._lock import Pins
 from kernelkiln.toolchain._patches import Changed
 from kernelkiln.toolchain._recipe import Recipe, Source, load_recipe
-from kernelkiln.toolchain._source_build import build_tree
+from kernelkiln.toolchain._source_build import build_tree, settings_key
 from kernelkiln.toolchain._store import ToolchainError, log
 
 
@@ -112,6 +112,7 @@ def toolchain_id(recipe: Recipe, pins: Pins, dev: bool) -> str:
         _bases.base_key(recipe, pins, series),
         [patch.sha256 for patch in series],
         [(pinned.key, source.subdirectory) for pinned, source in packages],
+        settings_key(recipe, pins.llvm) if any(map(_needs_build, pins.packages)) else None,
     )[:32]
 
 
@@ -132,7 +133,7 @@ def _assemble(recipe: Recipe, pins: Pins, dev: bool, entry: Path, identifier: st
     site, series = entry / "site", recipe.series(dev)
     changed = _bases.patched_copy(recipe, pins, series, site)
     for source, pinned in zip(recipe.packages, pins.packages, strict=True):
-        _add_package(source, pinned, site)
+        _add_package(recipe, pins, source, pinned, site)
     for message in _environment.unmet_requirements(site):
         log.warning("%s", message)
     version, backends = _environment.try_import(site)
@@ -142,13 +143,17 @@ def _assemble(recipe: Recipe, pins: Pins, dev: bool, entry: Path, identifier: st
     (entry / "toolchain.lock").write_bytes(_lock.lock_text({_store.platform_name(): pins}))
 
 
-def _add_package(source: Source, pinned: Pin, site: Path) -> None:
-    if (pinned.file or "").endswith(".whl"):
+def _needs_build(package: Pin) -> bool:
+    return not (package.file or "").endswith(".whl")
+
+
+def _add_package(recipe: Recipe, pins: Pins, source: Source, pinned: Pin, site: Path) -> None:
+    if not _needs_build(pinned):
         _archives.install_wheel(_fetch.archive(source, pinned), site)
         return
     with _store.scratch() as folder:
         tree = _fetch.copy_tree(source, pinned, folder / "tree")
-        _archives.install_wheel(build_tree(source, tree, folder / "wheel"), site)
+        _archives.install_wheel(build_tree(recipe, pins.llvm, source, tree, folder), site)
 
 
 def _note_use(recipe: Recipe, dev: bool, identifier: str) -> None:

@@ -62,7 +62,7 @@ class Patch(Struct, frozen=True):
 
 
 class BuildSettings(Struct, frozen=True):
-    """How a source tree is built."""
+    """How the source trees among the base and the packages are built."""
 
     environment: dict[str, str] = {}
     cmake_args: tuple[str, ...] = ()
@@ -115,17 +115,18 @@ def load_recipe(name: str | Path) -> Recipe:
         raise document.error(f"its format is {found}, and this version reads {FORMAT}. Upgrade.")
     document.only(["format", "base", "patches", "dev_patches", "packages", "build"])
     base = _source(document.get("base")) if "base" in document.value else INSTALLED
-    if "build" in document.value and not base.is_tree:
+    packages = tuple(_packages(document.get("packages", [])))
+    if "build" in document.value and not any(each.is_tree for each in (base, *packages)):
         raise document.get("build").error(
-            f"only a source tree is built, and {base.spelling} is not one. Remove the table, or "
-            "make `base` a git URL, a folder or a source archive."
+            "only a source tree is built, and neither the base nor a package is one. Remove the "
+            "table, or name a git URL, a folder or a source archive."
         )
     return Recipe(
         file=document.file,
         base=base,
         patches=tuple(map(_patch, document.get("patches", []).elements())),
         dev_patches=tuple(map(_patch, document.get("dev_patches", []).elements())),
-        packages=tuple(_packages(document.get("packages", []))),
+        packages=packages,
         build=_build_settings(document.get("build", {})),
     )
 

@@ -1,7 +1,7 @@
 """Builds a source tree into a wheel, with the tree's own build system."""
 
+import platform
 import shlex
-from collections.abc import Mapping
 from pathlib import Path
 
 from packaging.tags import platform_tags
@@ -27,7 +27,17 @@ def chosen_llvm(recipe: Recipe) -> Source | None:
     )
 
 
-def build_environment(recipe: Recipe, llvm: Pin | None) -> dict[str, str]:
+def settings_key(recipe: Recipe, llvm: Pin | None) -> str:
+    """All that a build reads besides its tree. What it links is this machine's libc."""
+    settings, source = recipe.build, chosen_llvm(recipe)
+    return _store.digest(
+        (settings.environment, settings.cmake_args, settings.isolation),
+        (llvm.key, source.subdirectory) if llvm and source else None,
+        (_store.platform_name(), platform.libc_ver()),
+    )
+
+
+def _environment(recipe: Recipe, llvm: Pin | None) -> dict[str, str]:
     """The variables that Triton's setup.py reads, then the recipe's own."""
     # Triton's build downloads into TRITON_HOME, which is the user's home by default.
     environment = {"TRITON_HOME": str(_store.root() / "build-home")}
@@ -47,16 +57,12 @@ def build_environment(recipe: Recipe, llvm: Pin | None) -> dict[str, str]:
     return environment | recipe.build.environment
 
 
-def build_tree(
-    source: Source,
-    tree: Path,
-    output: Path,
-    environment: Mapping[str, str] | None = None,
-    isolation: bool = True,
-) -> Path:
-    """The wheel, in the new folder `output`."""
+def build_tree(recipe: Recipe, llvm: Pin | None, source: Source, tree: Path, scratch: Path) -> Path:
+    """The wheel of `source`, whose private copy is `tree`. It is left under `scratch`."""
+    environment, output = _environment(recipe, llvm), scratch / "wheel"
     log.info("building %s", source.spelling)
-    options = ["--verbose", "--wheel-dir", str(output), *["--no-build-isolation"] * (not isolation)]
+    options = ["--verbose", "--wheel-dir", str(output)]
+    options += [] if recipe.build.isolation else ["--no-build-isolation"]
     try:
         _programs.pip("wheel", *options, tree / source.subdirectory, environment=environment)
     except _programs.ProgramError as error:
