@@ -150,7 +150,7 @@ def test_c_that_llvm_would_have_call_the_c_library(write):
 
 
 def test_c_with_branches_and_math_is_vectorized(write):
-    text = "#include <math.h>\nfloat f(float x) { if (x > 20) return x; return logf(1 + expf(x)); }"
+    text = "#include <math.h>\nfloat f(float x) { if (x > 20) return x; return sinf(1 + expf(x)); }"
     code = build(write("lib.c", text), CPU, "lib.f(v)").stages["ll"]
     assert "llvm.fma.v8f32" in code
 

@@ -2,13 +2,14 @@
 
 import os
 
+import mpmath
 import numpy as np
 import pytest
 from extern import accuracy
 from scipy import special
 from vecmath import native
 
-from kernelkiln.backends.cpu._vecmath import define, supports
+from kernelkiln.backends.cpu._vecmath import define
 from kernelkiln.compiler._extern._names import BY_SYMBOL, FORMS
 
 EVERY_FORM = tuple(BY_SYMBOL.values())
@@ -88,6 +89,16 @@ def test_what_activations_count_on(arch, lanes):
         assert np.all(results[x >= saturated] == 1)
 
 
+@pytest.mark.parametrize(("arch", "lanes"), [("x86_64-v1", 4), ("x86_64-v3", 8)])
+def test_the_numbers_nearest_to_a_multiple_of_a_right_angle(arch, lanes):
+    library = loaded(tuple(FORMS["cos"]), lanes, arch)
+    hardest = [16367173 * 2.0**72, 6381956970095103 * 2.0**797]
+    for form, x in zip(FORMS["cos"], hardest, strict=True):
+        (result,), exact = native.evaluate(library, form, [x]), float(mpmath.cos(x))
+        assert abs(exact) < 2e-9
+        assert abs(result - exact) <= 2 * np.spacing(abs(result))
+
+
 def test_powers_of_two_are_exact():
     forms = (*FORMS["exp2"], *FORMS["log2"], *FORMS["pow"][:2])
     library = loaded(forms, 4, "x86_64-v1")
@@ -99,9 +110,6 @@ def test_powers_of_two_are_exact():
 
 
 def test_definitions_merge_by_symbol():
-    assert supports("fabs", "double")
-    assert not supports("isnan", "float")
-    assert not supports("exp", "half")
     (_, sine), (_, cosine) = (define(name, "float", 16, "x86_64-v4") for name in ("sin", "cos"))
     assert sine.keys() & cosine.keys()
     assert all(sine[symbol] == cosine[symbol] for symbol in sine.keys() & cosine.keys())

@@ -10,23 +10,9 @@ _KINDS = {"float": "f32", "double": "f64"}
 _C_NAMES = {"fabs": "abs"}
 
 
-def _uniform_form(name: str, element: str) -> Form | None:
-    kind = _KINDS.get(element)
-    form = BY_SYMBOL.get(f"__kiln_{_C_NAMES.get(name, name)}_{kind}")
-    return form if form and {form.result, *form.arguments} == {kind} else None
-
-
-def supports(name: str, element: str) -> bool:
-    """Whether there is a function of this C name whose operands and result are all `element`."""
-    return _uniform_form(name, element) is not None
-
-
 def define(name: str, element: str, lanes: int, arch: str) -> tuple[str, dict[str, str]]:
-    """The symbol of a function on `<lanes x element>`, and the LLVM text it needs, by symbol."""
-    form = _uniform_form(name, element)
-    if form is None:
-        raise KeyError(f"no vector math for {name} on {element}")
-    return define_extern(form.symbol, lanes, arch)
+    """The symbol of C's function on `<lanes x element>`, and the LLVM text it needs, by symbol."""
+    return define_extern(f"__kiln_{_C_NAMES.get(name, name)}_{_KINDS[element]}", lanes, arch)
 
 
 def supports_extern(symbol: str) -> bool:

@@ -32,34 +32,50 @@ _TABLE_BITS = 1216
 
 def reduce(x: Value) -> tuple[Value, Value]:
     """(r, q) with x = r + q pi/2 modulo 2 pi, for x >= 0. Only q's two low bits count."""
-    if x.kind == "f32" and not x.machine.fma:
-        r, quadrant = reduce(x.to("f64"))
-        return r.to("f32"), quadrant.to("i32")
-    shifter = FORMATS[x.kind].shifter
-    shifted = mad(x, 2 / math.pi, shifter)
-    n = shifted - shifter
     if x.machine.fma:
-        limit, parts = 2.0 ** (17 if x.kind == "f32" else 40), split(-PI / 2, x.kind, 3)
+        r, limit = x, 2.0 ** (17 if x.kind == "f32" else 40)
+        parts = split(-PI / 2, x.kind, 3)
     else:
-        limit, parts = 2.0**20, split(-PI / 2, x.kind, 4, spare=20)
-    r = x
+        r, limit = x.to("f64"), 2.0**20
+        parts = split(-PI / 2, "f64", 4, spare=20)
+    shifter = FORMATS[r.kind].shifter
+    shifted = mad(r, 2 / math.pi, shifter)
     for part in parts:
-        r = mad(n, part, r)
-    r, quadrant = when(x > limit, lambda: in_parts(_reduce_large, None, x), (r, shifted.bits()))
+        r = mad(shifted - shifter, part, r)
+    large, lanes = (_reduce_float, 4) if x.kind == "f32" else (_reduce_double, None)
+    usual = r.to(x.kind), shifted.bits().to(f"i{x.width}")
+    r, quadrant = when(x > limit, lambda: in_parts(large, lanes, x), usual)
     return r, quadrant
 
 
-def _reduce_large(x: Value) -> tuple[Value, Value]:
+def _reduce_float(x: Value) -> tuple[Value, Value]:
+    """Multiply by 2/pi in slices whose products are exact doubles, setting whole numbers aside.
+
+    It needs no table, so LLVM can vectorize a device library's call of `sinf`.
+    """
+    wide = x.to("f64")
+    fraction, quadrant = wide.like(0), wide.like(FORMATS["f64"].shifter)
+    for digits in split(2 / PI, "f64", 8, spare=28):
+        product = wide * digits
+        product = product - 4 * rint(0.25 * product)
+        whole = rint(product)
+        fraction = fraction + (product - whole)
+        carry = rint(fraction)
+        fraction, quadrant = fraction - carry, quadrant + (whole + carry)
+    return (fraction * (math.pi / 2)).to("f32"), quadrant.bits().to("i32")
+
+
+def _reduce_double(x: Value) -> tuple[Value, Value]:
     """Multiply one scalar by the only 192 bits of 2/pi that matter at its exponent."""
     digits = int(2 / PI * 2**_TABLE_BITS)
     words = ", ".join(f"i64 {literal('i64', digits >> 64 * i)}" for i in range(21))
     x.function.needs[_TABLE] = f"@{_TABLE} = internal constant [21 x i64] [{words}]"
-    bits = select(x > 1, x, 1).to("f64").view("u64")
+    bits = select(x > 1, x, 1).view("u64")
     significand = (bits & (1 << 52) - 1) | 1 << 52
     offset = (_TABLE_BITS - 190 + 1075) - (bits >> 52)
     window = load(f"@{_TABLE}", offset >> 6, "u64", "u256") >> (offset & 63).to("u256")
     turns = window.to("u192") * significand.to("u192")
-    quadrant = ((turns + (1 << 189)) >> 190).to(f"i{x.width}")
+    quadrant = ((turns + (1 << 189)) >> 190).to("i64")
     fraction = (turns << 2).view("i192")
     top, middle, bottom = (
         ((fraction >> 192 - 53 * i).to("i64") & (-1 if i == 1 else (1 << 53) - 1)).to("f64")
@@ -70,7 +86,7 @@ def _reduce_large(x: Value) -> tuple[Value, Value]:
     half_pi, half_pi_low = split(PI / 2, "f64")
     product, product_low = two_product(high, half_pi)
     r = product + (product_low + mad(high, half_pi_low, (low + bottom) * half_pi))
-    return select(x < INF, r.to(x.kind), NAN), quadrant
+    return select(x < INF, r, NAN), quadrant
 
 
 def near_zero(r: Value) -> tuple[Value, Value]:
