@@ -6,6 +6,7 @@ Every run is a new process with an empty Triton cache. The served ones have noth
 """
 
 import argparse
+import compileall
 import json
 import os
 import statistics
@@ -25,6 +26,7 @@ def build(project, site):
     wheel = kernelkiln.build_wheel(project, output=site).wheels[0]
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall(site)
+    compileall.compile_dir(site, quiet=1)  # as pip does
     return wheel.name.partition("-")[0]
 
 

@@ -10,7 +10,6 @@ from pathlib import Path
 from support import import_wheel
 
 import kernelkiln
-from kernelkiln.build._record._record import record_project
 from kernelkiln.compiler._sources import import_file
 from kernelkiln.runtime import _devices
 
@@ -28,7 +27,9 @@ def program(folder, text, name="program.py"):
 
 
 def record(folder, text, **options):
-    return record_project(folder / "project", program(folder, text), device="cpu", **options)
+    return kernelkiln.record_project(
+        folder / "project", program(folder, text), device="cpu", **options
+    )
 
 
 def kernels_of(project):

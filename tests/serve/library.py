@@ -46,8 +46,13 @@ def apply(x, function, via=tl.float32):
 
 
 @triton.jit
+def unflatten(SIZE: tl.constexpr):
+    return tl.program_id(0) % SIZE, tl.program_id(0) // SIZE
+
+
+@triton.jit
 def swap_kernel(x, out, T, B: tl.constexpr, D: tl.constexpr):
-    batch, step = tl.program_id(0) % B, tl.program_id(0) // B
+    batch, step = unflatten(B)
     columns = tl.arange(0, D)
     row = tl.load(x + (batch * T + step) * D + columns)
     tl.store(out + step * (B * D) + batch * D + columns, row)

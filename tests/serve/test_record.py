@@ -10,8 +10,7 @@ from serve import cycle
 from support import run_cli, run_python, unpack, write_project
 
 import kernelkiln
-from kernelkiln import KilnError
-from kernelkiln.build._record._record import record_project
+from kernelkiln import KilnError, record_project
 
 START = "import library, numpy as np, os, sys\nx = np.ones(100, np.float32)\n"
 

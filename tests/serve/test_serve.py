@@ -14,7 +14,7 @@ from support import import_package, run_python, write_project
 from triton.runtime.autotuner import Autotuner
 
 import kernelkiln
-from kernelkiln.build._record._record import record_project
+from kernelkiln import record_project
 
 pytestmark = pytest.mark.triton_versions
 X = np.arange(4000, dtype=np.float32)

@@ -100,7 +100,7 @@ class Route:
             return None
         return self.define(f"_otherwise_(_grid_, {', '.join(parameters)}, **_options_)", otherwise)
 
-    def define(self, fallback: str, otherwise: Any) -> Any:
+    def define(self, fallback: str, otherwise: Any) -> Callable[..., Any]:
         names = self.function.arg_names
         scope = {**HELPERS, "_known_": self.known.get, "_otherwise_": otherwise}
         scope["_function_"] = self.function
@@ -124,7 +124,8 @@ class Route:
             "        pass",
             f"return {fallback}",
         ]
-        return _calls.define(self.function, body, scope, first=["_grid_"])
+        made: Callable[..., Any] = _calls.define(self.function, body, scope, first=["_grid_"])
+        return made
 
     @functools.cached_property
     def _key(self) -> Any:

@@ -121,6 +121,8 @@ class Tuners:
             groups.setdefault((repr(config.kwargs), config.pre_hook, alone), []).append(config)
         choices = [(group[0], group[0].all_kwargs()) for group in groups.values()]
         outcomes = [_attempt(tuner, choice, arguments, named, _PROBE) for choice in choices]
+        if type(outcomes[0]) is not Attempt.Outcome:
+            return None  # Something under the autotuner launches in a way of its own.
         device = outcomes[0].call.device
         state.depend_on({name for offer in route.offers for name in offer.conditioned(device)})
         key = state.key(*arguments, **named)

@@ -156,7 +156,11 @@ def _sizes(shape: Mapping[str, Any]) -> dict[str, Any]:
 def _checked(draft: Draft, table: dict[str, Any], call: "_Wanted") -> Variant:
     """The variant as the project's reader will see it."""
     kernel = draft.kernel
-    alone = {"source": kernel.source, "args": kernel.args, "dtypes": list(kernel.dtypes)}
+    alone: dict[str, Any] = {
+        "source": kernel.source,
+        "args": kernel.args,
+        "dtypes": list(kernel.dtypes),
+    }
     alone |= {"constants": draft.shared, "variants": [table]}
     try:
         variant = read_kernel(kernel.name, Node(alone, Path(kernel.name))).variants[0]

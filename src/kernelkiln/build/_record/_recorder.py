@@ -11,6 +11,7 @@ from triton.runtime import driver
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction
 
+import kernelkiln
 from kernelkiln.runtime import _calls, _devices
 from kernelkiln.runtime._calls import Layer, Patch
 from kernelkiln.runtime._host_driver import HostDriver
@@ -44,11 +45,9 @@ class _Recorder:
 
     def _activate(self) -> None:
         """Put off until a launch: the compiler cannot be imported while Triton is being."""
-        from kernelkiln.jit._activate import activate
-
         with self._lock:
             if not self._is_ready:
-                activate("cpu")
+                kernelkiln.activate("cpu")
                 self._is_ready = True
 
     def wrap_launch(self, previous: Any) -> Any:
