@@ -1,0 +1,139 @@
+"""Cross entropy of logits against class numbers.
+
+`saved` holds the mean's denominator, then each row's maximum, then the log of each row's sum of
+exp(x - maximum). Kept apart, those two lose nothing when the logits are large.
+"""
+
+import triton
+import triton.language as tl
+
+from .functions import divide, exp
+from .rows import (
+    fold_max,
+    fold_sum,
+    folding,
+    locate,
+    piece,
+    read,
+    rim,
+    row_max,
+    row_sum,
+    write,
+)
+from .softmax import NOTHING, scan
+
+
+@triton.jit
+def _labels(target, weight, row, rows, cols, ignore_index, has_weight):
+    """Each row's class, whether the row counts, whether the class exists, and its weight."""
+    label = tl.load(target + row, mask=row < rows, other=0)
+    counted = (row < rows) & (label != ignore_index)
+    known = counted & (label >= 0) & (label < cols)
+    worth = tl.load(weight + label, mask=known & (has_weight != 0), other=1.0)
+    return label, counted, known, tl.where(known, worth, float("nan"))
+
+
+@triton.jit(do_not_specialize=["rows", "cols"])
+def cross_entropy(
+    x, target, weight, saved, losses, rows, cols, ignore_index, smoothing, has_weight, reduced,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, STEP: tl.constexpr = 0, num_warps: tl.constexpr = 0,
+    PHASES: tl.constexpr = 1, STAGES: tl.constexpr = 1,
+):  # fmt: skip
+    """If `reduced`, `losses` gets the number of programs, then each one's loss and weight."""
+    T: tl.constexpr = x.dtype.element_ty
+    FOLD: tl.constexpr = folding(T, num_warps, BLOCK, STEP)
+    row, span = locate(tl.program_id(0), rows, cols, ROWS, PHASES)
+    main = piece(span, 0, BLOCK)
+    kept = read(x, main, NOTHING)
+    if PHASES > 1:
+        edge = rim(span, FOLD)
+        ends = read(x, edge, NOTHING).to(tl.float32)
+    label, counted, known, worth = _labels(
+        target, weight, row, rows, cols, ignore_index, has_weight
+    )
+    chosen = tl.load(x + row * cols + label, mask=known, other=0.0).to(tl.float32)
+    if STEP:
+        rest_tops, rest_masses, rest_sums = scan(x, span, ROWS, BLOCK, STEP, FOLD, STAGES, "")
+
+    kept = kept.to(tl.float32)
+    tops = fold_max(kept, FOLD)
+    if PHASES > 1:
+        tops = tl.maximum(tops, ends)
+    if STEP:
+        tops = tl.maximum(tops, rest_tops)
+    top = row_max(tops)
+    masses = fold_sum(exp(kept - top, T), FOLD)
+    if PHASES > 1:
+        masses += exp(ends - top, T)
+    if STEP:
+        masses += rest_masses * exp(rest_tops - top, T)
+    log_mass = tl.log(row_sum(masses))
+
+    gap = top - chosen
+    if smoothing != 0:
+        sums = fold_sum(tl.where(main[3], kept, 0.0), FOLD)
+        if PHASES > 1:
+            sums += tl.where(edge[3], ends, 0.0)
+        if STEP:
+            sums += rest_sums
+        gap = (1 - smoothing) * gap + smoothing * (top - row_sum(sums) / cols.to(tl.float32))
+    loss = tl.where(counted, (gap + log_mass) * worth, 0.0)
+    tl.store(saved + 1 + row, top, mask=row < rows)
+    tl.store(saved + 1 + rows + row, log_mass, mask=row < rows)
+    if reduced:
+        program = tl.program_id(0).to(tl.int64)
+        tl.store(losses, tl.num_programs(0).to(tl.float32, bitcast=True), mask=program == 0)
+        share = losses + 2 + 2 * program + tl.arange(0, 1)
+        tl.store(share, tl.sum(loss, axis=0))
+        tl.store(share + 1, tl.sum(tl.where(counted, worth, 0.0), axis=0))
+    else:
+        tl.store(losses + row, loss, mask=row < rows)
+        tl.store(saved, 1.0, mask=tl.program_id(0) == 0)
+
+
+@triton.jit
+def reduce_losses(losses, saved, out, mean, BLOCK: tl.constexpr):
+    """Adds the programs' shares in a fixed order, so that a loss is the same on every run."""
+    count = tl.load(losses).to(tl.int32, bitcast=True).to(tl.int64)
+    sums = tl.zeros((BLOCK, 2), tl.float64)
+    for first in range(0, count, BLOCK):
+        program = first + tl.arange(0, BLOCK)[:, None]
+        share = tl.load(losses + 2 + 2 * program + tl.arange(0, 2)[None, :], program < count, 0.0)
+        sums += share.to(tl.float64)
+    total, worth = tl.split(tl.sum(sums, axis=0))
+    denominator = tl.where(mean != 0, worth, 1.0)
+    tl.store(saved, denominator.to(tl.float32))
+    tl.store(out, (total / denominator).to(tl.float32))
+
+
+@triton.jit
+def _write_gradient(x, grad_x, where, value, row_facts, smoothing, floor):
+    label, top, log_mass, factor = row_facts
+    probability = exp(value.to(tl.float32) - top - log_mass, x.dtype.element_ty)
+    excess = probability - floor
+    write(grad_x, where, tl.where(where[2] == label, excess + smoothing - 1, excess) * factor)
+
+
+@triton.jit(do_not_specialize=["rows", "cols"])
+def cross_entropy_backward(
+    grad, x, target, weight, saved, grad_x, rows, cols, ignore_index, smoothing, has_weight,
+    reduced, ROWS: tl.constexpr, BLOCK: tl.constexpr, PHASES: tl.constexpr = 1,
+    num_warps: tl.constexpr = 0,
+):  # fmt: skip
+    FOLD: tl.constexpr = folding(x.dtype.element_ty, num_warps, BLOCK)
+    blocks = tl.cdiv(cols // PHASES * PHASES, BLOCK).to(tl.int32)
+    block = tl.program_id(0) % blocks
+    row, span = locate(tl.program_id(0) // blocks, rows, cols, ROWS, PHASES)
+    main = piece(span, block.to(tl.int64) * BLOCK, BLOCK)
+    value = read(x, main)
+    label, counted, _, worth = _labels(target, weight, row, rows, cols, ignore_index, has_weight)
+    live = row < rows
+    incoming = tl.load(grad + row * (1 - reduced), mask=live, other=0.0)
+    factor = tl.where(counted, divide(incoming * worth, tl.load(saved), x.dtype.element_ty), 0.0)
+    top, log_mass = tl.load(saved + 1 + row, live, 0.0), tl.load(saved + 1 + rows + row, live, 0.0)
+    row_facts, floor = (label, top, log_mass, factor), smoothing / cols.to(tl.float32)
+    _write_gradient(x, grad_x, main, value, row_facts, smoothing, floor)
+    if PHASES > 1:  # noqa: SIM102 (the first test is settled while compiling)
+        if block == 0:
+            edge = rim(span, FOLD)
+            _write_gradient(x, grad_x, edge, read(x, edge), row_facts, smoothing, floor)

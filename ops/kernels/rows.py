@@ -1,0 +1,142 @@
+"""How a program finds its rows, and the pieces in which it reads them.
+
+A program takes ROWS rows. The first BLOCK columns of each stay in registers between the pass that
+reduces and the pass that writes. Where STEP is not 0, the rest is read twice, STEP at a time.
+
+Rows of an odd width do not start on a 16-byte boundary, which would rule out wide accesses. With
+PHASES = 8, each row is split into an aligned body and a rim of up to 7 elements on either side.
+Rows that lie 8 apart have their bodies at the same columns, so those share a program.
+
+A reduction across threads costs barriers. So each piece is first folded to one value for each
+thread, its lane, and the lanes of all the pieces are reduced together, once.
+"""
+
+import triton
+import triton.language as tl
+
+# The default eviction policy. Triton 3.6 cannot take a bare string as a default.
+USUAL = tl.constexpr("")
+
+
+@triton.jit
+def locate(tile, rows, cols, ROWS: tl.constexpr, PHASES: tl.constexpr):
+    """The tile's row numbers, and its span, which `piece` and `rim` take."""
+    tile = tile.to(tl.int64)
+    first = tile // PHASES * (PHASES * ROWS) + tile % PHASES
+    row = first + tl.arange(0, ROWS)[:, None] * PHASES
+    head = (-first * cols) & (PHASES - 1)
+    if PHASES == 1:
+        start = row * cols
+        length = cols
+    else:
+        # Dividing and multiplying tells the compiler that these are multiples.
+        start = (row * cols + head) // PHASES * PHASES
+        length = (cols - head) // PHASES * PHASES
+    return row, (start, length, head, cols, row < rows)
+
+
+@triton.jit
+def piece(span, at, WIDTH: tl.constexpr):
+    """WIDTH elements of each body, from `at` on: (offsets, mask, columns, mask of the columns)."""
+    start, length, head, _, live = span
+    lane = tl.arange(0, WIDTH)[None, :]
+    inside = lane < tl.minimum(length - at, WIDTH).to(tl.int32)
+    return (start + at) + lane, live & inside, (head + at) + lane, inside
+
+
+@triton.jit
+def rim(span, FOLD: tl.constexpr):
+    """The elements before and after each body, one to a lane, in the form that `piece` gives."""
+    start, length, head, cols, live = span
+    lane = tl.arange(0, FOLD[0])[None, :]
+    column = tl.where(lane < head, lane, lane + length)
+    return start - head + column, live & (column < cols), column, column < cols
+
+
+@triton.jit
+def steps(span, BLOCK: tl.constexpr, STEP: tl.constexpr):
+    """How many pieces follow the first BLOCK columns."""
+    return tl.cdiv(tl.maximum(span[1] - BLOCK, 0), STEP).to(tl.int32)
+
+
+@triton.jit
+def step(span, index, BLOCK: tl.constexpr, STEP: tl.constexpr):
+    return piece(span, BLOCK + index.to(tl.int64) * STEP, STEP)
+
+
+@triton.jit
+def read(tensor, where, other=0.0, POLICY: tl.constexpr = USUAL):
+    return tl.load(tensor + where[0], mask=where[1], other=other, eviction_policy=POLICY)
+
+
+@triton.jit
+def write(tensor, where, value, POLICY: tl.constexpr = USUAL):
+    tl.store(tensor + where[0], value, mask=where[1], eviction_policy=POLICY)
+
+
+@triton.jit
+def read_columns(vector, where, present, other):
+    """A vector with one entry for each column, or `other` if it is not `present`."""
+    return tl.load(vector + where[2], mask=where[3] & (present != 0), other=other)
+
+
+@triton.jit
+def row_sum(tile):
+    """A column, or for one row a scalar, which does not drag its tile's layout into others."""
+    sums = tl.sum(tile.to(tl.float32), axis=1)
+    return tl.sum(sums, axis=0) if tile.shape[0] == 1 else sums[:, None]
+
+
+@triton.jit
+def row_max(tile):
+    tops = tl.max(tile, axis=1)
+    return tl.max(tops, axis=0) if tile.shape[0] == 1 else tops[:, None]
+
+
+@triton.constexpr_function
+def folding(dtype, num_warps, block, step=0):
+    """How Triton deals a piece to threads: their number, and the run that each gets at a time.
+
+    A CPU's variant sets no `num_warps`, and has one lane. A wrong guess here only costs time.
+    """
+    run = 128 // dtype.primitive_bitwidth
+    return max(1, min(32 * num_warps, block // run, (step or block) // run)), run
+
+
+@triton.jit
+def _dealt(tile, FOLD: tl.constexpr):
+    return tl.reshape(tile, (tile.shape[0], tile.shape[1] // FOLD[0] // FOLD[1], FOLD[0], FOLD[1]))
+
+
+@triton.jit
+def fold_sum(tile, FOLD: tl.constexpr):
+    tile = tile.to(tl.float32)
+    if FOLD[0] == 1:
+        lanes = tl.sum(tile, axis=1, keep_dims=True)
+    else:
+        lanes = tl.sum(tl.sum(_dealt(tile, FOLD), axis=3), axis=1)
+    return lanes
+
+
+@triton.jit
+def fold_max(tile, FOLD: tl.constexpr):
+    if FOLD[0] == 1:
+        lanes = tl.max(tile, axis=1, keep_dims=True)
+    else:
+        lanes = tl.max(tl.max(_dealt(tile, FOLD), axis=3), axis=1)
+    return lanes
+
+
+@triton.jit
+def minus_lanes(tile, lanes, FOLD: tl.constexpr):
+    """Each element, less the value of its lane."""
+    if FOLD[0] == 1:
+        result = tile - lanes
+    else:
+        result = tl.reshape(_dealt(tile, FOLD) - lanes[:, None, :, None], tile.shape)
+    return result
+
+
+@triton.jit
+def zero_lanes(ROWS: tl.constexpr, FOLD: tl.constexpr):
+    return tl.full((ROWS, FOLD[0]), 0.0, tl.float32)

@@ -1,0 +1,35 @@
+"""PyTorch operators for NVIDIA and AMD GPUs and for CPUs, compiled ahead of time by kernelkiln."""
+
+from . import nn
+from ._attention import scaled_dot_product_attention
+from ._cross_entropy import cross_entropy
+from ._elementwise import add, geglu, gelu, mul, silu, swiglu
+from ._norms import add_layer_norm, add_rms_norm, layer_norm, rms_norm
+from ._patch import patch
+from ._quantize import dynamic_quantize, moe_dynamic_quantize, quantized_linear, static_quantize
+from ._rope import apply_rope, rotary_tables
+from ._softmax import softmax
+
+__all__ = [
+    "add",
+    "add_layer_norm",
+    "add_rms_norm",
+    "apply_rope",
+    "cross_entropy",
+    "dynamic_quantize",
+    "geglu",
+    "gelu",
+    "layer_norm",
+    "moe_dynamic_quantize",
+    "mul",
+    "nn",
+    "patch",
+    "quantized_linear",
+    "rms_norm",
+    "rotary_tables",
+    "scaled_dot_product_attention",
+    "silu",
+    "softmax",
+    "static_quantize",
+    "swiglu",
+]

@@ -1,0 +1,171 @@
+"""Activations, gated activations, and arithmetic on tensors of one shape."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, empty_like
+
+from ._operator import (
+    KERNELS,
+    Function,
+    autocast_dtype,
+    cast,
+    like,
+    operator,
+    save_inputs,
+    watched,
+    wrong_shape,
+)
+
+# These operators take no longer than a call in Python does, so each tries its kernel first, with
+# the fewest tests in the way. The kernel's own checks then refuse what needs more care.
+
+
+def _unary(name: str) -> Function:
+    kernel, backward_kernel = KERNELS[name], KERNELS[f"{name}_backward"]
+
+    def run(x: Tensor) -> Tensor:
+        out = like(x)
+        kernel(x.contiguous(), out, x.numel())
+        return out
+
+    def run_backward(grad: Tensor, x: Tensor) -> Tensor:
+        out = like(x)
+        backward_kernel(grad.contiguous(), x.contiguous(), out, x.numel())
+        return out
+
+    gradient = operator(f"{name}_backward", "(Tensor grad, Tensor x) -> Tensor", run_backward, like)
+
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return gradient(grad, *ctx.saved_tensors)
+
+    general = operator(name, "(Tensor x) -> Tensor", run, like, save_inputs, backward)
+
+    def call(x: Tensor) -> Tensor:
+        if watched() or type(x) is not Tensor or x.requires_grad or not x.is_contiguous():
+            return general(x)
+        out = empty_like(x)
+        kernel(x, out, x.numel())
+        return out
+
+    return call
+
+
+def _binary(name: str, schema: str, save: Function, backward: Function) -> Function:
+    kernel = KERNELS[name]
+
+    def run(lhs: Tensor, rhs: Tensor, *scalars: float) -> Tensor:
+        out = like(lhs)
+        kernel(lhs.contiguous(), rhs.contiguous(), out, lhs.numel(), *scalars)
+        return out
+
+    general = operator(name, schema, run, like, save, backward)
+
+    def call(lhs: Tensor, rhs: Tensor, *scalars: float) -> Tensor:
+        if (
+            not watched()
+            and type(lhs) is Tensor is type(rhs)
+            and not (lhs.requires_grad or rhs.requires_grad)
+            and lhs.shape == rhs.shape
+        ):
+            try:
+                out = empty_like(lhs)
+                kernel(lhs, rhs, out, lhs.numel(), *scalars)
+                return out
+            except ValueError:
+                pass  # Strides, or dtypes under autocast. Anything else is raised again below.
+        return general(*_matched(name, lhs, rhs), *scalars)
+
+    return call
+
+
+def _matched(name: str, lhs: Tensor, rhs: Tensor) -> tuple[Tensor, ...]:
+    if not isinstance(lhs, Tensor) or not isinstance(rhs, Tensor):
+        raise TypeError(f"{name} takes two tensors, not {type(lhs)} and {type(rhs)}")
+    if lhs.shape != rhs.shape:
+        raise wrong_shape(name, "the second tensor", rhs, lhs.shape)
+    if lhs.dtype != rhs.dtype and autocast_dtype(lhs):
+        return cast(torch.float32, lhs, rhs)
+    return lhs, rhs
+
+
+def _gated(name: str) -> Function:
+    kernel = KERNELS[f"{name}_backward"]
+
+    def fake(grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+        return like(gate), like(up)
+
+    def run(grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+        out = fake(grad, gate, up)
+        kernel(grad.contiguous(), gate.contiguous(), up.contiguous(), *out, gate.numel())
+        return out
+
+    schema = "(Tensor grad, Tensor gate, Tensor up) -> (Tensor, Tensor)"
+    gradients = operator(f"{name}_backward", schema, run, fake)
+
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return gradients(grad, *ctx.saved_tensors)
+
+    return _binary(name, "(Tensor gate, Tensor up) -> Tensor", save_inputs, backward)
+
+
+def _save_alpha(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.alpha = inputs[2]
+
+
+def _add_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+    return grad, grad if ctx.alpha == 1 else grad * ctx.alpha, None
+
+
+def _mul_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    lhs, rhs = ctx.saved_tensors
+    for_lhs, for_rhs = ctx.needs_input_grad
+    return _mul(grad, rhs) if for_lhs else None, _mul(grad, lhs) if for_rhs else None
+
+
+_add = _binary("add", "(Tensor lhs, Tensor rhs, float alpha) -> Tensor", _save_alpha, _add_backward)
+_mul = _binary("mul", "(Tensor lhs, Tensor rhs) -> Tensor", save_inputs, _mul_backward)
+_silu, _swiglu = _unary("silu"), _gated("swiglu")
+_GELU = {"none": _unary("gelu"), "tanh": _unary("gelu_tanh")}
+_GEGLU = {"none": _gated("geglu"), "tanh": _gated("geglu_tanh")}
+
+
+def _unknown_approximation(approximate: str) -> ValueError:
+    return ValueError(f"approximate is 'none' or 'tanh', not {approximate!r}")
+
+
+def gelu(input: Tensor, approximate: str = "none") -> Tensor:
+    """As `torch.nn.functional.gelu`."""
+    if approximate not in _GELU:
+        raise _unknown_approximation(approximate)
+    return _GELU[approximate](input)
+
+
+def silu(input: Tensor, inplace: bool = False) -> Tensor:
+    """As `torch.nn.functional.silu`. With `inplace`, the result is copied into `input`."""
+    if inplace:
+        # The backward needs the values that are about to be overwritten.
+        return input.copy_(_silu(input.clone() if input.requires_grad else input))
+    return _silu(input)
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    """`silu(gate) * up`."""
+    return _swiglu(gate, up)
+
+
+def geglu(gate: Tensor, up: Tensor, approximate: str = "none") -> Tensor:
+    """`gelu(gate, approximate) * up`."""
+    if approximate not in _GEGLU:
+        raise _unknown_approximation(approximate)
+    return _GEGLU[approximate](gate, up)
+
+
+def add(input: Tensor, other: Tensor, *, alpha: float = 1.0) -> Tensor:
+    """`input + alpha * other`, without broadcasting."""
+    return _add(input, other, alpha)
+
+
+def mul(input: Tensor, other: Tensor) -> Tensor:
+    """`input * other`, without broadcasting."""
+    return _mul(input, other)

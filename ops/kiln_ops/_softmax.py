@@ -1,0 +1,60 @@
+"""Softmax."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, empty_like
+
+from ._operator import KERNELS, autocast_dtype, autocasting, cast, like, operator, watched
+
+_kernel, _backward_kernel = KERNELS["softmax"], KERNELS["softmax_backward"]
+
+
+def _as_rows(x: Tensor) -> tuple[int, int]:
+    cols = x.shape[-1] if x.ndim else 1
+    return cols and x.numel() // cols, cols
+
+
+def _run(x: Tensor) -> Tensor:
+    out = like(x)
+    _kernel(x.contiguous(), out, *_as_rows(x))
+    return out
+
+
+def _run_backward(grad: Tensor, y: Tensor) -> Tensor:
+    out = like(y)
+    _backward_kernel(grad.contiguous(), y.contiguous(), out, *_as_rows(y))
+    return out
+
+
+def _save(ctx: Any, inputs: tuple[Tensor], output: Tensor) -> None:
+    ctx.save_for_backward(output)
+
+
+def _backward(ctx: Any, grad: Tensor) -> Tensor:
+    return _gradient(grad, *ctx.saved_tensors)
+
+
+_gradient = operator("softmax_backward", "(Tensor grad, Tensor y) -> Tensor", _run_backward, like)
+_softmax = operator("softmax", "(Tensor x) -> Tensor", _run, like, _save, _backward)
+
+
+def softmax(
+    input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: torch.dtype | None = None
+) -> Tensor:
+    """As `torch.nn.functional.softmax`. Any axis but the last costs two copies."""
+    if dtype is not None:
+        input = input.to(dtype)
+    elif autocasting() and not input.is_cpu and autocast_dtype(input):
+        (input,) = cast(torch.float32, input)
+    if dim != -1:
+        if dim is None:
+            dim = 0 if input.ndim in (0, 1, 3) else 1  # PyTorch's own rule
+        if dim != input.ndim - 1:
+            return _softmax(input.movedim(dim, -1)).movedim(-1, dim).contiguous()
+    if watched() or type(input) is not Tensor or input.requires_grad or not input.is_contiguous():
+        return _softmax(input)
+    out, shape = empty_like(input), input.shape
+    cols = shape[-1] if shape else 1
+    _kernel(input, out, cols and input.numel() // cols, cols)
+    return out

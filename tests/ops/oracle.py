@@ -1,0 +1,100 @@
+"""PyTorch's way to compute each operator, and the rule by which ours is judged."""
+
+import torch
+import torch.nn.functional as F
+
+# Between them, these reach each variant of the row kernels, at and around its limits.
+WIDTHS = [
+    *(1, 2, 7, 8, 9, 15, 17, 64, 100, 128, 136, 256, 257, 512, 520, 1024, 1031, 1032, 2048, 2055),
+    *(3072, 4096, 4099, 4103, 4105, 8192, 8199, 8200, 16384, 16393, 32768, 50257, 131072),
+]
+
+
+def rows_for(cols):
+    return max(11, min(301, 60_000 // cols))
+
+
+def randn(*shape, like):
+    """`like` is (dtype, device)."""
+    return torch.randn(shape, device=like[1]).to(like[0])
+
+
+def rotate(x, cos, sin):
+    width = cos.shape[-1]
+    low, high = x[..., :width].chunk(2, -1)
+    turned = x[..., :width] * cos.unsqueeze(-3) + torch.cat([-high, low], -1) * sin.unsqueeze(-3)
+    return torch.cat([turned, x[..., width:]], -1).to(x.dtype)
+
+
+def apply_rope(q, k, cos, sin):
+    return rotate(q, cos, sin), rotate(k, cos, sin)
+
+
+def swiglu(gate, up):
+    return F.silu(gate) * up
+
+
+def geglu(gate, up, approximate="none"):
+    return F.gelu(gate, approximate=approximate) * up
+
+
+def add_rms_norm(x, residual, *rest):
+    total = x + residual
+    return F.rms_norm(total, *rest), total
+
+
+def add_layer_norm(x, residual, *rest):
+    total = x + residual
+    return F.layer_norm(total, *rest), total
+
+
+def function(name):
+    return globals().get(name) or getattr(F, name, None) or getattr(torch, name)
+
+
+def as_tuple(result):
+    return result if isinstance(result, tuple) else (result,)
+
+
+def is_float(value):
+    return isinstance(value, torch.Tensor) and value.is_floating_point()
+
+
+def _results(call, arguments, named, differentiated, gradients):
+    """The outputs, then the gradients of the first `differentiated` floating-point arguments."""
+    arguments = [each.detach() if is_float(each) else each for each in arguments]
+    leaves = [each.requires_grad_() for each in list(filter(is_float, arguments))[:differentiated]]
+    outputs = as_tuple(call(*arguments, **named))
+    if not gradients:
+        gradients += [torch.randn_like(each) for each in outputs]
+    given = [g.to(each.dtype) for g, each in zip(gradients, outputs, strict=True)]
+    found = torch.autograd.grad(outputs, leaves, given) if leaves else ()
+    return [each.detach() for each in (*outputs, *found)]
+
+
+def check(ops, name, *arguments, differentiated=9, **named):
+    """Values and gradients are at most twice as far from float64's as PyTorch's own are."""
+    gradients, wide = [], [each.double() if is_float(each) else each for each in arguments]
+    theirs = _results(function(name), arguments, named, differentiated, gradients)
+    exact = _results(function(name), wide, named, differentiated, gradients)
+    ours = _results(getattr(ops, name), arguments, named, differentiated, gradients)
+    shapes = [tuple(each.shape) for each in arguments if isinstance(each, torch.Tensor)]
+    for index, results in enumerate(zip(ours, theirs, exact, strict=True)):
+        assert_as_exact(*results, f"{name}{shapes}, result {index}")
+
+
+def assert_as_exact(ours, theirs, exact, what=""):
+    """Errors are Euclidean. PyTorch's counts as no less than half an ulp of each value, since
+    on a few values it can be nil by luck."""
+    assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype), what
+    rounded = exact.to(ours.dtype)
+    finite = rounded.isfinite()
+    torch.testing.assert_close(
+        ours[~finite], rounded[~finite], equal_nan=True, msg=lambda text: f"{what}: {text}"
+    )
+    # PyTorch's fp16 sums can overflow on the way to a finite result.
+    theirs = theirs.where(theirs.isfinite(), rounded)
+    error, allowed = ((each.double() - exact)[finite].norm() for each in (ours, theirs))
+    if finite.sum() < 1000:
+        allowed = max(allowed, exact[finite].norm() * torch.finfo(ours.dtype).eps / 2)
+    assert error <= 2 * allowed, f"{what}: the error is {error:.3g}, and PyTorch's {allowed:.3g}"
