@@ -56,7 +56,7 @@ def _running(name: str, chosen: Backend) -> tuple[bool, str, list[str]]:
 
     driver = chosen.driver
     devices: list[_devices.Device] = []
-    if hasattr(chosen, "toolchain") and not driver.library:
+    if hasattr(chosen, "toolchain") and driver.name == name and not driver.library:
         return False, "it needs a vendor's driver plug-in", []
     try:
         # Every index of host memory is the same processor.
