@@ -7,7 +7,7 @@ Ours is called through a built wheel. Every ratio is the peer's time over ours.
 
 import argparse
 import ctypes
-import importlib
+import gc
 import json
 import os
 import shutil
@@ -15,13 +15,13 @@ import statistics
 import subprocess
 import sys
 import time
-import zipfile
 from pathlib import Path
 
 import cpu_kernels
 import numpy as np
 import torch
 import torch.nn.functional as F
+from _harness import load
 
 import kernelkiln
 
@@ -74,7 +74,8 @@ dtypes = ["fp32", "bf16"]
 args = {{ a = "*T", b = "*T", out = "*T", m = "i32", n = "i32", k = "i32" }}
 grid = ["cdiv(m, ROWS)", "cdiv(n, COLS)"]
 variants = [
-  {{ when = "m <= 256", ROWS = 64, COLS = 128, DEPTH = 128 }},
+  {{ when = "m <= 128", ROWS = 64, COLS = 128, DEPTH = 128 }},
+  {{ when = "m <= 256", ROWS = 128, COLS = 256, DEPTH = 128 }},
   {{ when = "m <= 1024", ROWS = 256, COLS = 256, DEPTH = 128 }},
   {{ ROWS = 512, COLS = 512, DEPTH = 256 }},
 ]
@@ -108,10 +109,7 @@ def build(folder):
     folder.mkdir(parents=True, exist_ok=True)
     shutil.copy(cpu_kernels.__file__, folder)
     (folder / "pyproject.toml").write_text(PROJECT)
-    with zipfile.ZipFile(kernelkiln.build_wheel(folder).wheels[0]) as wheel:
-        wheel.extractall(folder / "site")
-    sys.path.insert(0, str(folder / "site"))
-    return importlib.import_module("cpu_speed_kernels").load()
+    return load(kernelkiln.build_wheel(folder).wheels[0], folder / "site")
 
 
 def case(operator, rows, cols, dtype):
@@ -221,6 +219,7 @@ def compile_seconds(folder):
         for operator in OPERATORS[:-1]:
             arguments = small_launch(operator)[0]
             for block in 1024, 2**20:
+                gc.collect()  # One pass over all that torch imported outlasts a compilation.
                 start = time.perf_counter()
                 getattr(cpu_kernels, operator).warmup(*arguments, block, grid=(1,))
                 seconds[f"{operator} {block}"] = round(time.perf_counter() - start, 3)

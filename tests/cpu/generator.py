@@ -68,7 +68,7 @@ class Kernel:
         shared = self.pick(TYPES)
         self.buffers = {"a": shared, "b": shared, "c": self.pick(TYPES)}
         # a and b are views of one storage: the same, overlapping, or apart.
-        self.distance = self.pick([0, 0, 1, 3, 64, 200, 9000])
+        self.distance = self.pick([0, 0, 1, 3, 60, 99, 200, 9000])
         self.scalars = {"one": 1, "n": self.pick([3, 17, 61, 100, 700]), "m": 3}
         self.lines, self.variables, self.depth, self.count, self.written = [], [], 1, 0, 0
         self.shapes = [self.new_shape() for _ in range(2)]
@@ -158,10 +158,9 @@ class Kernel:
     def mask(self, shape):
         parts = []
         for axis, size in enumerate(shape):
-            if self.chance(0.6):
-                bound = self.pick(
-                    ["< n", "< n", ">= m", f"<= {size} - m", f"< {size} * one", "!= 5"]
-                )
+            if self.chance(0.7):
+                rare = [">= m", f"<= {size} - m", f"< {size} * one", "!= 5", "+ 9 < n"]
+                bound = "< n" if self.chance(0.6) else self.pick(rare)
                 parts.append(along(f"tl.arange(0, {size}) {bound}", axis, len(shape)))
         if self.variables and self.chance(0.15):
             parts.append(f"({self.like(shape, 'int32')} % 3 != 0)")
@@ -188,8 +187,12 @@ class Kernel:
         """Load and store through the same offsets, as an in-place kernel does."""
         shape, offsets = self.pick(self.shapes), self.name()
         self.line(f"{offsets} = {self.address(shape, True)}")
-        value = f"tl.load({self.pick('ab')} + {offsets}) + 1"
-        self.line(f"tl.store({self.pick('ab')} + {offsets}, {value}, {self.mask(shape)})")
+        mask, (source, target) = self.mask(shape), self.random.choices("ab", k=2)
+        options = f", {mask}, 3" if mask and self.chance(0.7) else ""
+        value = self.define(f"tl.load({source} + {offsets}{options})", shape, self.buffers[source])
+        self.line(f"tl.store({target} + {offsets}, {value.name} + 1, {mask})")
+        if self.chance(0.6):
+            self.variables.pop()
 
     def atomic(self):
         buffers = [name for name, type in self.buffers.items() if type in ("int32", "int64")]
@@ -337,7 +340,7 @@ class Kernel:
             self.rearrange,
             self.reduce,
         ] * 2
-        rare = [self.update, self.atomic, self.scan, self.dot, self.dot]
+        rare = [self.update, self.update, self.atomic, self.scan, self.dot, self.dot]
         nested = [self.loop, self.loop, self.branch, self.leave] if self.depth < 3 else []
         self.pick(simple + rare + nested)()
 

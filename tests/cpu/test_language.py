@@ -162,6 +162,25 @@ def test_calls_and_early_returns():
 
 
 @triton.jit
+def rotate(out, steps):
+    line = tl.arange(0, 1024)
+    square = tl.reshape(line, [32, 32])
+    first, second = line * 2, line * 3
+    for _ in range(steps):
+        square, first, second = tl.trans(square) + 1, second, first + tl.reshape(square, [1024])
+    tl.store(out + line, first * 7 + second * 3 + tl.reshape(square, [1024]))
+
+
+def test_a_loop_replaces_its_tensors_all_at_once():
+    line, out = torch.arange(1024), torch.empty(1024, dtype=torch.int64)
+    rotate[(1,)](out, 3)
+    square, first, second = line.view(32, 32), line * 2, line * 3
+    for _ in range(3):
+        square, first, second = square.T + 1, second, first + square.flatten()
+    assert torch.equal(out, first * 7 + second * 3 + square.flatten())
+
+
+@triton.jit
 def count_steps(out, start, stop, step):
     steps = 0
     for _ in range(start, stop, step):

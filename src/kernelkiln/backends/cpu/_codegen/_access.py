@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from kernelkiln.backends.cpu._codegen import _memory
-from kernelkiln.backends.cpu._codegen._affine import all_clear, vector
+from kernelkiln.backends.cpu._codegen._affine import all_clear, all_set, vector
 from kernelkiln.backends.cpu._codegen._atomics import volatile_load
 from kernelkiln.backends.cpu._codegen._builder import FALSE, TRUE, Builder, Reg, constant, size_of
 from kernelkiln.backends.cpu._codegen._caching import prefetch_distance, streams_now
@@ -70,6 +70,9 @@ def _store(lo: Lowering, op: Op) -> None:
             if chunk.blank and flags != TRUE:
                 chunk.assume([all_clear(b, flags)])
                 return
+            if chunk.exit:
+                # Before the value, in which a `where` on the same mask then costs nothing.
+                chunk.assume(all_set(b, flags))
             with b.when(TRUE if chunk.exit else b.some(vector(b, flags))):
                 values = source.vector(chunk, index)
                 _memory.store(chunk, pointer.at(chunk, index), flags, values, stream)

@@ -268,9 +268,6 @@ def store(chunk: Chunk, pointer: Lanes, mask: Lanes, value: Reg, stream: Reg = F
     def scattered() -> None:
         if chunk.bits:
             _scatter(b, vector(b, pointer), flags, b.splat(value, chunk.lanes))
-        elif layout.conditions:
-            with b.when(flags):
-                b.store(b.offset(vector(b, pointer), 0), value)
 
     if flags != TRUE and _maskable(chunk, layout, size):
         b.choose(b.every(*layout.conditions), masked, scattered)
