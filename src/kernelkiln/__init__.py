@@ -1,7 +1,7 @@
 """Write a Triton kernel once. Ship it as a wheel that starts at once and needs no compiler.
 
-What `__all__` lists here, in `kernelkiln.trace` and in `kernelkiln.plugin` is public. The rest is
-private and may change.
+What `__all__` lists here and in `trace`, `toolchain`, `plugin` and `buildapi` is public. The rest
+is private and may change.
 """
 
 import importlib
@@ -11,6 +11,7 @@ from kernelkiln._errors import KilnError
 
 if TYPE_CHECKING:
     from kernelkiln.build._build import build_wheel
+    from kernelkiln.build._doctor import diagnose
     from kernelkiln.build._init import init_project
     from kernelkiln.build._inspect import inspect_wheel
     from kernelkiln.build._record._record import record_project
@@ -24,6 +25,7 @@ __all__ = [
     "__version__",
     "activate",
     "build_wheel",
+    "diagnose",
     "init_project",
     "inspect_wheel",
     "record_project",
@@ -35,6 +37,7 @@ __all__ = [
 _HOMES = {
     "activate": "jit._activate",
     "build_wheel": "build._build",
+    "diagnose": "build._doctor",
     "init_project": "build._init",
     "inspect_wheel": "build._inspect",
     "record_project": "build._record._record",

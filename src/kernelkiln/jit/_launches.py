@@ -3,6 +3,7 @@
 import atexit
 import functools
 import hashlib
+import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -15,6 +16,7 @@ import triton
 from triton.runtime.errors import OutOfResources
 
 from kernelkiln._errors import CompileError, suggest
+from kernelkiln._files import write_atomically
 from kernelkiln.build._manifest import launch_record
 from kernelkiln.compiler import _inputs, _triton
 from kernelkiln.compiler._backend import backend
@@ -43,8 +45,13 @@ class UnusableError(CompileError, OutOfResources):  # type: ignore[misc]
 @functools.cache
 def _binaries() -> Path:
     """A folder for this process's binaries, since a CPU kernel is loaded from a file."""
-    folder = tempfile.mkdtemp(prefix="kernelkiln-")
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    folder, owner = tempfile.mkdtemp(prefix="kernelkiln-"), os.getpid()
+
+    @atexit.register
+    def remove() -> None:
+        if os.getpid() == owner:  # A forked child inherits this, and its parent lives on.
+            shutil.rmtree(folder, ignore_errors=True)
+
     return Path(folder)
 
 
@@ -110,8 +117,7 @@ class Compiled:
         spellings = list(runtime_types(job.signature.values()))
         names = list(_leaf_names(job.signature))
         file = f"{hashlib.sha256(binary.image).hexdigest()}.{binary.extension}"
-        if not (_binaries() / file).exists():
-            (_binaries() / file).write_bytes(binary.image)
+        write_atomically(_binaries() / file, binary.image)
         record = launch_record(binary, names, file)
         device.function(str(_binaries()), record)
         program = _tables.pack_program(_tables.selection({}, names, 0, 0))
