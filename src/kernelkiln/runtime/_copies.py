@@ -50,10 +50,10 @@ def _attribute(module: ModuleType, function: Any) -> str | None:
 def _is_installed(name: str) -> bool:
     """Whether a module comes from a folder that pip installs into."""
     top = sys.modules.get(name.partition(".")[0])
-    if name.partition(".")[0] in sys.stdlib_module_names and name not in _SCRIPTS:
-        return True
-    if top is None or name in _SCRIPTS:
+    if name not in sys.modules or name in _SCRIPTS:
         return False
+    if name.partition(".")[0] in sys.stdlib_module_names:
+        return True
     place = next(iter(getattr(top, "__path__", ())), None) or getattr(top, "__file__", None)
     folder = os.path.dirname(os.path.abspath(place)) if place else ""
     return os.path.isdir(folder) and any(each.endswith(".dist-info") for each in os.listdir(folder))
@@ -122,7 +122,7 @@ class _Copy:
         if isinstance(value, ModuleType):
             self._imports.add(f"import {value.__name__}")
             return value.__name__
-        home, title = getattr(value, "__module__", ""), getattr(value, "__name__", "")
+        home, title = str(getattr(value, "__module__", "")), getattr(value, "__name__", "")
         is_copied = _fingerprint.is_jit(value) and home == self._root.__module__
         if not is_copied and _is_installed(home) and vars(sys.modules[home]).get(title) is value:
             self._imports.add(f"import {home}")

@@ -21,13 +21,15 @@ from ._specialisation import Call, UnsupportedError, spell
 FORMAT = 1
 MAX_SHAPES = 8
 _MAX_VALUES = 64
+_REFUSED = "refused"
 _HOST_MEMORY = 1  # DLPack's device type
 
 
 class Recording:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._path = os.path.abspath(path)
-        self._fingerprints: dict[int, tuple[Any, str]] = {}
+        self._described: set[str] = set()
+        self._alive: dict[int, Any] = {}  # so that no id is used twice
         self._samples: dict[tuple[Any, ...], set[str]] = {}
         self._lock = threading.RLock()
         os.register_at_fork(after_in_child=self._unlock)
@@ -59,28 +61,31 @@ class Recording:
         """
         call = Call(function, values, options)
         with self._lock:
+            self._alive[id(function)] = function
             samples = self._samples.setdefault((id(function), call.key(), repr(keys)), set())
-            if len(samples) >= MAX_SHAPES:
+            if len(samples) >= MAX_SHAPES or _REFUSED in samples:
                 return
             try:
-                fields = self._fields(call)
                 shape = _shape(call, values, grid)
-            except UnsupportedError as error:
-                fields, shape = {"problem": str(error)}, None
-            if (sample := _sizes(shape)) in samples:
-                return
-            samples.add(sample)
-            if shape:
-                _add_contents(shape, call, values)
-                fields["liftable"] = sorted(call.liftable)
-            fields |= {"shape": shape, "target": _target(call)}
-            if tuning:
-                fields["tuned"] = {"keys": keys, **tuning()}
+                if (sample := _sizes(shape)) in samples:
+                    return
+                samples.add(sample)
+                fields = self._fields(call)
+                if shape:
+                    _add_contents(shape, call, values)
+                    fields |= {"shape": shape, "liftable": sorted(call.liftable)}
+                if tuning:
+                    fields["tuned"] = {"keys": keys, **tuning()}
+            except Exception as error:  # No kernel, however odd, may end the program's run.
+                samples.add(_REFUSED)
+                fields = {"problem": (str if isinstance(error, UnsupportedError) else repr)(error)}
             self._write("launch", {"function": self._function(function), **fields})
 
     def add_failure(self, function: Any, problem: str) -> None:
         with self._lock:
-            self._write("launch", {"function": self._function(function), "problem": problem})
+            if (id(function), problem) not in self._samples:
+                self._alive[id(function)], self._samples[id(function), problem] = function, set()
+                self._write("launch", {"function": self._function(function), "problem": problem})
 
     def _fields(self, call: Call) -> dict[str, Any]:
         constants = call.constants
@@ -89,18 +94,19 @@ class Recording:
         for name, value in call.options.items():
             if not isinstance(value, int | float | str):
                 raise UnsupportedError(f"a project cannot set the option {name}")
-        return {"types": call.types, "constants": constants, "options": call.options}
+        fields = {"types": call.types, "constants": constants, "options": call.options}
+        return {**fields, "target": _target(call)}
 
     def _function(self, function: Any) -> str:
         """Its fingerprint. The first time, this writes where the function is to be found."""
-        if id(function) not in self._fingerprints:
-            fingerprint = _fingerprint.fingerprint(function)
-            self._fingerprints[id(function)] = function, fingerprint
+        fingerprint = _fingerprint.fingerprint(function)
+        if fingerprint not in self._described:
+            self._described.add(fingerprint)
             fields = {"fingerprint": fingerprint, "name": function.__name__, "text": function.src}
             fields["parameters"] = list(function.signature.parameters)
             fields["defaults"] = dict(_defaults(function))
             self._write("function", {**fields, **_copies.whereabouts(function)})
-        return self._fingerprints[id(function)][1]
+        return fingerprint
 
 
 def _functions_in(values: Sequence[Any]) -> Iterator[Any]:

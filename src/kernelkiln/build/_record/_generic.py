@@ -17,11 +17,11 @@ def batch_sizes(launch: Launch) -> tuple[str, ...]:
     shapes = [each["shape"] for each in tensors if each["shape"]]
     sizes = set()
     for shape in [each for each in shapes if len(each) > 1] or shapes:
-        # The last axis holds features. With three or more, the second is the sequence.
-        leading = shape[: 2 if len(shape) > 2 else 1]
-        rows = math.prod(leading)
-        sizes |= {*leading, rows, math.prod(shape)}
-        sizes |= {-(-rows // programs) for programs in sample.get("grid", ()) if programs}
+        sizes |= {shape[0], math.prod(shape)}
+        if len(shape) > 2:  # batch, sequence, features
+            sizes.add(shape[1])
+        else:  # the rows that each program takes
+            sizes |= {-(-shape[0] // programs) for programs in sample.get("grid", ()) if programs}
     tuned = {name for config in launch.tuned.configs for name in config} if launch.tuned else ()
     return tuple(n for n in launch.liftable if launch.constants[n] in sizes and n not in tuned)
 
