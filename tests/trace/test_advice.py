@@ -61,8 +61,7 @@ def test_shapes_are_exported_for_tune(tmp_path):
     assert shapes["swiglu"] == [{"dtype": "bf16", "size": 4096 * 8192, "calls": 12}]
     assert pick(shapes["rope"], "rows", "q_heads", "k_heads", "half") == [(4096, 32, 8, 32)]
     assert pick(shapes["attention"], "group", "M", "causal", "calls") == [(4, 1024, 1, 12)]
-    assert not {"silu", "softmax"} & set(shapes)
-    assert max(row["size"] for row in shapes["mul"]) == 1024 * 64, "the rest belong to chains"
+    assert not {"silu", "softmax", "mul"} & set(shapes), "these belong to chains"
 
 
 def chain(names, shape=(4800, 1000)):

@@ -266,6 +266,15 @@ def test_the_cache_is_used_until_the_file_changes(tmp_path, monkeypatch):
     assert calls(trace.load(path)) == {"bbb": 1}
 
 
+def test_unused_entries_are_removed(tmp_path, monkeypatch):
+    monkeypatch.setenv("KERNELKILN_CACHE", str(tmp_path))
+    old, recent = (_cache.entry_for(write(tmp_path / n, kernels(1))).folder for n in "ab")
+    for aged in (old.parent, tmp_path / "traces" / "swept"):
+        os.utime(aged, (0, 0))
+    trace.load(write(tmp_path / "c", kernels(1)))
+    assert (old.exists(), recent.exists()) == (False, True)
+
+
 def test_a_damaged_cache_is_rebuilt(tmp_path):
     path = write(tmp_path / "t.json", kernels(3))
     (_cache.entry_for(path).folder / "0.events.arrow").write_bytes(b"torn")

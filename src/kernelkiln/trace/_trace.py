@@ -1,4 +1,7 @@
-"""The Python interface: `load` gives a `Trace`, and each of its methods is one analysis."""
+"""The Python interface: `load` gives a `Trace`, and each of its methods is one analysis.
+
+The larger parts are imported where they are used: a summary from the cache is mostly start-up.
+"""
 
 import os
 import re
@@ -11,8 +14,6 @@ import msgspec
 
 from kernelkiln._errors import suggest
 from kernelkiln._files import write_atomically
-from kernelkiln.trace import _export
-from kernelkiln.trace._advice import _advise, _ops, _peaks, _shapes
 from kernelkiln.trace._analyses import (
     _calls,
     _collectives,
@@ -155,16 +156,22 @@ class Trace:
 
     def ops(self, *, peaks: Peaks = None) -> Result:
         """Device time by operator, shape and module, against the device's roofline."""
+        from kernelkiln.trace._advice import _ops, _peaks
+
         each = partial(_ops.measure, overrides=_peaks.checked(peaks))
         return self._run("ops", "shapes operators modules underfilled peaks", each, _ops.merge)
 
     def advise(self, *, peaks: Peaks = None) -> Result:
         """A verdict, and what to do, ranked by the time that it could save."""
+        from kernelkiln.trace._advice import _advise, _peaks
+
         each = partial(_advise.measure, overrides=_peaks.checked(peaks))
         return self._run("advise", "findings verdict", each, _advise.merge)
 
     def shapes(self, output: PathLike | None = None) -> Result:
         """The shapes in the trace; `output` gets them in the form that `tune --shapes` reads."""
+        from kernelkiln.trace._advice import _shapes
+
         result = self._run("shapes", "shapes", _shapes.measure, _shapes.merge)
         if output is not None:
             if not result["shapes"]:
@@ -178,6 +185,8 @@ class Trace:
 
         With several captures, `output` is a folder.
         """
+        from kernelkiln.trace import _export
+
         paths, target = self._captures.paths, Path(output)
         outputs = [target]
         if len(paths) > 1 or target.is_dir():

@@ -1,6 +1,7 @@
 """Reads files into the cache, several at once and large ones in parts, and finds them there."""
 
 import atexit
+import contextlib
 import functools
 import hashlib
 import os
@@ -27,7 +28,8 @@ FORMAT = 1
 # Starting a worker costs about as much as reading this much text.
 PART_BYTES = 48 << 20
 _GZIP_RATIO = 15
-_KEPT_SECONDS = 14 * 24 * 3600
+_DAY_SECONDS = 24 * 3600
+_KEPT_DAYS = 14
 
 Progress = Callable[[int, int], None]
 
@@ -113,7 +115,8 @@ def _publish(path: Path, draft: Path, parts: list[Any], folder: Path) -> TraceEr
     index = Index(FORMAT, ascii(str(path)), parts, _sizes(Entry(draft, parts)))
     (draft / "index.json").write_bytes(msgspec.json.encode(index))
     if _existing(folder) is None:
-        for outdated in folder.parent.glob(folder.name.partition("-")[0] + "-*"):
+        folder.parent.mkdir(exist_ok=True)
+        for outdated in folder.parent.iterdir():
             if outdated != folder or _existing(folder) is None:
                 shutil.rmtree(outdated, ignore_errors=True)
         try:
@@ -143,7 +146,7 @@ def _folder(path: Path) -> Path:
     stat = path.stat()
     # ctime moves even when a tool restores mtime after an edit.
     stamp = (FORMAT, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino)
-    return _root() / f"{digest(str(path.resolve()))}-{digest(stamp)}"
+    return _root() / digest(str(path.resolve())) / digest(stamp)
 
 
 def digest(value: object) -> str:
@@ -158,19 +161,22 @@ def _existing(folder: Path) -> Entry | None:
     try:
         index = msgspec.json.decode((folder / "index.json").read_bytes(), type=Index)
         entry = Entry(folder, index.parts)
-        os.utime(folder)
+        os.utime(folder.parent)
         return entry if index.format == FORMAT and index.sizes == _sizes(entry) else None
     except (OSError, msgspec.DecodeError):
         return None
 
 
 def _evict() -> None:
+    """At most once a day, since each of a thousand workers may be filling the same cache."""
+    swept = _root() / "swept"
+    if swept.exists() and time.time() - swept.stat().st_mtime < _DAY_SECONDS:
+        return
+    swept.touch()
     for folder in _root().iterdir():
-        try:
-            if time.time() - folder.stat().st_mtime > _KEPT_SECONDS:
+        with contextlib.suppress(OSError):  # another process may be clearing it
+            if time.time() - folder.stat().st_mtime > _KEPT_DAYS * _DAY_SECONDS:
                 shutil.rmtree(folder)
-        except OSError:
-            continue  # another process is clearing it
 
 
 def _root() -> Path:
