@@ -155,7 +155,7 @@ def test_c_that_llvm_would_have_call_the_c_library(write):
 def test_c_with_branches_and_math_is_vectorized(write, body):
     text = f"#include <math.h>\nfloat f(float x) {{ {body} }}"
     code = build(write("lib.c", text), CPU, "lib.f(v)").stages["ll"]
-    assert "llvm.fma.v8f32" in code
+    assert re.search(r"llvm\.fma\.v[48]f32", code)  # four lanes where doubles take part
 
 
 @pytest.mark.triton_versions
