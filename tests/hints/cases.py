@@ -1,6 +1,6 @@
 """Hinted kernels beside their unhinted twins, with inputs and references, as one project.
 
-As a script it runs every case of a wheel on the GPU, for compute-sanitizer to watch.
+As a script it takes a wheel and names of cases, and runs them for compute-sanitizer to watch.
 """
 
 import sys
@@ -202,6 +202,6 @@ def check(kernels, name, device):
 
 if __name__ == "__main__":
     loaded = import_wheel(Path(sys.argv[1])).load()
-    for case in names(gpu=True):
+    for case in sys.argv[2:]:
         check(loaded, case, "cuda")
-    print(f"{len(CASES)} cases ran")
+    print(f"{len(sys.argv) - 2} cases ran")

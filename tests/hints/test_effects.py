@@ -9,6 +9,7 @@ from hints.hinted import CPU, GATHER, MATMUL, ROW_SUM, SOFTMAX, TMA_MATMUL, list
 from kernelkiln import KilnError
 from kernelkiln.compiler import _triton
 from kernelkiln.compiler._backend import backend
+from kernelkiln.compiler._hints._listing import instructions
 
 pytestmark = pytest.mark.triton_versions
 CUDA, HIP = "cuda:sm_90", "hip:gfx942"
@@ -93,6 +94,10 @@ def test_warp_specialize_adds_warps_with_their_own_registers(target):
     assert "setmaxnreg" in listing(binary)
     assert binary.launch.threads > 4 * 32
     assert statuses(binary) == [("warp_specialize", "applied")]
+    stock = TMA_MATMUL.replace("range(0, n, 64)", "tl.range(0, n, 64, warp_specialize=True)")
+    twin = compile_(stock, target, {}, dtype="fp16", BLOCK=128)
+    # Triton orders this code's barriers differently from one compilation to the next.
+    assert instructions(listing(binary), "ptx") == instructions(listing(twin), "ptx")
 
 
 @pytest.mark.parametrize("target", [CUDA, HIP])

@@ -58,16 +58,22 @@ def test_compute_sanitizer_is_clean(gpu_wheel, monkeypatch):
         pytest.skip("compute-sanitizer is not on the PATH")
     monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")  # Each tensor has its own bounds.
 
+    # racecheck reports the byte through which Triton's own code hands work to specialised warps,
+    # though a barrier stands between its write and its read. test_effects.py shows that the hint
+    # gives stock Triton's own instructions there.
+    every = cases.names(gpu=True)
+    watched = {"memcheck": every, "racecheck": [name for name in every if name != "specialized"]}
+
     def run(tool):
         watch = [sanitizer, "--tool", tool, "--error-exitcode", "9", "--print-limit", "5"]
-        command = [*watch, sys.executable, "-m", "hints.cases", gpu_wheel]
+        command = [*watch, sys.executable, "-m", "hints.cases", gpu_wheel, *watched[tool]]
         return subprocess.run(command, cwd=REPOSITORY / "tests", capture_output=True, text=True)
 
     with ThreadPoolExecutor() as pool:
-        runs = list(pool.map(run, ["memcheck", "racecheck"]))
+        runs = list(pool.map(run, watched))
     said = "\n".join(done.stdout + done.stderr for done in runs)
     assert [done.returncode for done in runs] == [0, 0], said
-    assert said.count(f"{len(cases.CASES)} cases ran") == 2
+    assert all(f"{len(names)} cases ran" in said for names in watched.values())
 
 
 @pytest.mark.triton_versions
