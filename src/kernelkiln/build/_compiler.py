@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import functools
+import itertools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
@@ -52,8 +53,20 @@ class Compiler:
             backends = tuple(sorted({target.backend for target in group}))
             described = self._pools[group[0]].describe(tuple(sorted(functions)), backends)
             self.described |= dict.fromkeys(group, described)
-            for kernel in kernels:
+        for kernel in kernels:
+            for described in self._judges(kernel):
                 _plan.check_kernel(self.project, kernel, described)
+
+    def _judges(self, kernel: Kernel) -> list[Description]:
+        """The toolchains that must be able to import a kernel: those that compile it, or else any.
+
+        One that is only for other targets need not import with a vendor's older Triton.
+        """
+        uses = itertools.product(kernel.dtypes or [None], self.described)
+        served = {t for d, t in uses if list(_plan.variants_for(self.project, kernel, d, t))}
+        compiling = [self.described[group[0]] for group in self._groups if served & {*group}]
+        able = [each for each in self.described.values() if kernel.source in each.functions]
+        return compiling or (able or list(self.described.values()))[:1]
 
     def entries(self, kernel: Kernel, target: Target) -> list[Entry]:
         """What a wheel holds for a kernel, in order. A tuned variant gives one for each rule."""
