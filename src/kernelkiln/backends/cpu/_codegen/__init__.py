@@ -8,8 +8,11 @@ the block size. From the bottom up:
 - `_floats`, `_elementwise`, `_extern`: arithmetic on vectors.
 - `_affine`, `_memory`: what is known of offsets and masks, and the accesses that this allows.
 - `_index`, `_tiles`, `_sweep`: lazy tensors, and the loops that evaluate them.
+- `_overlap`, `_caching`: whether one loop may load and store; prefetches and streaming stores.
 - `_plan`, `_lowering`: which tensors get memory, and the walk over the operations.
 - `_values`, `_access`, `_reduce`, `_dot`, `_atomics`, `_control`, `_debug`: a rule for each.
+- `_microkernel`, `_system`: matrix products; `cpuid` and `write` without a C library.
+- `_refusals`, `_kernel`: what cannot run, and the function that the launcher calls.
 """
 
 from kernelkiln.backends.cpu._codegen._extern import scalar_symbols

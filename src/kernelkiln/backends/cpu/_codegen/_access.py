@@ -6,7 +6,7 @@ from kernelkiln.backends.cpu._codegen import _memory
 from kernelkiln.backends.cpu._codegen._affine import all_clear, all_set, vector
 from kernelkiln.backends.cpu._codegen._atomics import volatile_load
 from kernelkiln.backends.cpu._codegen._builder import FALSE, TRUE, Builder, Reg, constant, size_of
-from kernelkiln.backends.cpu._codegen._caching import prefetch_distance, streams_now
+from kernelkiln.backends.cpu._codegen._caching import next_rows, prefetch_distance, streams_now
 from kernelkiln.backends.cpu._codegen._floats import STORAGE
 from kernelkiln.backends.cpu._codegen._index import ZERO, Index, fields, log2
 from kernelkiln.backends.cpu._codegen._lowering import Lowering, Rule
@@ -73,6 +73,8 @@ def _store(lo: Lowering, op: Op) -> None:
             if chunk.exit:
                 # Before the value, in which a `where` on the same mask then costs nothing.
                 chunk.assume(all_set(b, flags))
+                for row in upcoming:
+                    row.prefetch(chunk, index)
             with b.when(TRUE if chunk.exit else b.some(vector(b, flags))):
                 values = source.vector(chunk, index)
                 _memory.store(chunk, pointer.at(chunk, index), flags, values, stream)
@@ -85,7 +87,7 @@ def _store(lo: Lowering, op: Op) -> None:
         store_from(held, Sweep(b, [held, pointer, mask], shape, target), careful)
 
     sweep = Sweep(b, [value, pointer, mask], shape, target)
-    at_once = independent(sweep, target)
+    at_once, upcoming = independent(sweep, target), next_rows(lo, op, sweep)
     b.choose(
         at_once,
         lambda: store_from(value, sweep),

@@ -303,9 +303,12 @@ class Builder:
     def store(self, pointer: Reg, value: Reg) -> None:
         self.do(f"store {value}, {pointer}, align 1")
 
-    def variable(self, element: str, lanes: int = 1) -> "Variable":
+    def variable(self, element: str, lanes: int = 1, initial: int | None = None) -> "Variable":
+        """`initial` is its value when the function starts."""
         name = self.name("%s")
         self._entry.append(f"{name} = alloca {vector_type(element, lanes)}")
+        if initial is not None:
+            self._entry.append(f"store {constant(element, initial)}, ptr {name}")
         return Variable(self, Reg(element, lanes, name))
 
     # Control flow

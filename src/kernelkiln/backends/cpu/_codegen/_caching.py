@@ -1,11 +1,16 @@
 """When a load is prefetched, and when a store goes past the cache. Neither changes a result."""
 
+from typing import NamedTuple
+
+from kernelkiln.backends.cpu._codegen._affine import as_affine
 from kernelkiln.backends.cpu._codegen._builder import FALSE, TRUE, Builder, Reg, constant, size_of
 from kernelkiln.backends.cpu._codegen._floats import STORAGE
-from kernelkiln.backends.cpu._codegen._index import ZERO, Bit, fields
+from kernelkiln.backends.cpu._codegen._index import ZERO, Bit, Index, fields
 from kernelkiln.backends.cpu._codegen._lowering import Lowering
+from kernelkiln.backends.cpu._codegen._memory import Chunk, layout_of, prefetch
 from kernelkiln.backends.cpu._codegen._plan import writes
 from kernelkiln.backends.cpu._codegen._refusals import origin
+from kernelkiln.backends.cpu._codegen._sweep import Sweep, whole
 from kernelkiln.backends.cpu._codegen._tiles import Tile, probe
 from kernelkiln.compiler._ttir import Op, Value, kernel
 
@@ -98,3 +103,37 @@ def streams_now(lo: Lowering, store: Op) -> Reg:
             total = b.op("fmul", total, b.op("fdiv", b.op("fsub", stop, start), step))
         block = loop.block
     return b.compare("oge", total, _UNCACHED_BYTES)
+
+
+class NextRow(NamedTuple):
+    """A row that was loaded in an earlier pass, and how far its successor probably lies."""
+
+    pointer: Tile
+    size: int
+    distance: Reg
+
+    def prefetch(self, chunk: Chunk, index: Index) -> None:
+        if pointer := as_affine(self.pointer.at(chunk, index)):
+            prefetch(chunk, layout_of(chunk, pointer, self.size, False), self.size, self.distance)
+
+
+def next_rows(lo: Lowering, store: Op, sweep: Sweep) -> list[NextRow]:
+    """A row kernel reads, computes, then writes. Fetching the next row meanwhile overlaps them."""
+    b, shape, found = lo.b, store.operands[0].type.shape, []
+    if store not in lo.streaming or store.block is None or len(shape) != 1:
+        return []
+    for op in store.block.ops[: store.block.ops.index(store)]:
+        if op.name != "tt.load" or op.results[0].type.shape != shape:
+            continue
+        pointer, sources = lo.tile(op.operands[0]), _sources(op.operands[0])
+        moves = any(each.op and each.op.name == "tt.get_program_id" for each in sources)
+        with b.scope():
+            row = probe(b, pointer, whole(sweep.bits), sweep.bits)
+        if moves and row and all(load.pointer is not pointer for load, _ in sweep.loads):
+            last = b.variable("i64", initial=0)
+            distance = b.select(
+                b.compare("eq", last.get(), 0), 0, b.op("sub", row.base, last.get())
+            )
+            last.set(row.base)
+            found.append(NextRow(pointer, size_of(STORAGE[op.results[0].type.element]), distance))
+    return found
