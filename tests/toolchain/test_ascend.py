@@ -130,3 +130,14 @@ def test_chips_are_spelled_as_cann_does():
     assert {str(expand_target(each)[0]) for each in spellings} == {"npu:Ascend910B4"}
     with pytest.raises(KilnError, match="unknown npu architecture"):
         expand_target("npu:sm_90")
+
+
+def test_a_kernel_for_other_targets_need_not_import_under_triton_ascend(project, tmp_path):
+    newer = "import triton\nfrom triton import knobs\n@triton.jit\ndef idle(x):\n    pass\n"
+    (project / "newer.py").write_text(newer)
+    with (project / "pyproject.toml").open("a") as file:
+        file.write('[tool.kernelkiln.kernels.idle]\nsource = "newer.py:idle"\ngrid = ["1"]\n')
+        file.write('args = { x = "*fp32" }\nvariants = [{ targets = ["hip"] }]\n')
+    result = build_wheel(project, targets=["npu", "hip:gfx942"], keep_ir=tmp_path / "ir")
+    assert len(result.wheels) == 1
+    assert [path.parent.name for path in tmp_path.glob("ir/*/idle*generic.ttir")] == ["hip-gfx942"]
