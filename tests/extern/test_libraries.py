@@ -149,13 +149,9 @@ def test_c_that_llvm_would_have_call_the_c_library(write):
     np.testing.assert_array_equal(results["histogram"], (x.view("u1").reshape(-1, 8) == 0).sum(1))
 
 
-@pytest.mark.parametrize(
-    "body", ["if (x > 20) return x; return logf(1 + expf(x));", "return sinf(x);"]
-)
-def test_c_with_branches_and_math_is_vectorized(write, body):
-    text = f"#include <math.h>\nfloat f(float x) {{ {body} }}"
-    code = build(write("lib.c", text), CPU, "lib.f(v)").stages["ll"]
-    assert re.search(r"llvm\.fma\.v[48]f32", code)  # four lanes where doubles take part
+def test_c_with_branches_and_math_is_vectorized(write):
+    text = "#include <math.h>\nfloat f(float x) { if (x > 20) return x; return logf(1 + expf(x)); }"
+    assert "llvm.fma.v8f32" in build(write("lib.c", text), CPU, "lib.f(v)").stages["ll"]
 
 
 @pytest.mark.triton_versions

@@ -51,7 +51,7 @@ def reduce(x: Value) -> tuple[Value, Value]:
 def _reduce_float(x: Value) -> tuple[Value, Value]:
     """Multiply by 2/pi in slices whose products are exact doubles, setting whole numbers aside.
 
-    It needs no table, so LLVM can vectorize a device library's call of `sinf`.
+    It needs no table, so it works on vectors.
     """
     wide = x.to("f64")
     fraction, quadrant = wide.like(0), wide.like(FORMATS["f64"].shifter)
