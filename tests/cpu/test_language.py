@@ -222,6 +222,7 @@ def pieces(x, out):
     tl.store(out + 256, first * second)
 
 
+@pytest.mark.filterwarnings("ignore:tl.cat")  # Only this form makes a `tt.cat`.
 def test_cat_interleave_and_single_elements():
     x, out = torch.arange(128.0), torch.empty(257)
     pieces[(1,)](x, out)
