@@ -105,6 +105,21 @@ def test_division_truncates_and_never_traps(cpu, dtype):
 
 
 @triton.jit
+def shift(x, out):
+    counts, value = tl.arange(0, 64), tl.load(x)
+    tl.store(out + counts, value << counts)
+    tl.store(out + 64 + counts, value >> counts)
+    tl.store(out + 128 + counts, value.to(tl.uint32) >> counts.to(tl.uint32))
+
+
+def test_wide_shifts_move_every_bit_out(level):
+    out = torch.empty(3, 64, dtype=torch.uint32)
+    shift[(1,)](torch.tensor([-5], dtype=torch.int32), out)
+    expected = [(-5 << n, -5 >> n, 2**32 - 5 >> n) for n in range(64)]
+    assert out.long().T.tolist() == [[each % 2**32 for each in row] for row in expected]
+
+
+@triton.jit
 def functions(x, y, out):
     offsets = tl.arange(0, 64)
     a, b = tl.load(x + offsets), tl.load(y + offsets)
