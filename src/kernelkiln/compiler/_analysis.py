@@ -15,7 +15,7 @@ from kernelkiln.compiler import _ttir
 from kernelkiln.compiler._ttir import Op, Value
 
 VECTOR_BYTES = 16
-_WRITES = re.compile(r"tt\.(store|atomic_(rmw|cas|store)|descriptor_(store|reduce|scatter))")
+WRITES = re.compile(r"tt\.(store|atomic_(rmw|cas|store)|descriptor_(store|reduce|scatter))")
 _OPAQUE = ("tt.elementwise_inline_asm", "tt.extern_elementwise")
 _COPIES = re.compile(r"tt\.(splat|broadcast|bitcast)|arith\.(ext[su]i|trunci)")
 _JOINS = re.compile(r"tt\.addptr|arith\.(addi|subi|rem[su]i|(min|max)[su]i|select|andi|ori|cmpi)")
@@ -42,10 +42,10 @@ class Roles:
 
 
 def roles(module: Op) -> Roles:
-    graph, found = _Graph(module), Roles()
+    graph, found = Graph(module), Roles()
     accesses = []
     for op in module.walk():
-        if _WRITES.fullmatch(op.name):
+        if WRITES.fullmatch(op.name):
             found.written |= graph.pointers(op.operands[0])
         elif op.name in _OPAQUE and not op.attributes.get("pure", False):
             found.written |= {each for operand in op.operands for each in graph.pointers(operand)}
@@ -63,7 +63,7 @@ def roles(module: Op) -> Roles:
     return found
 
 
-def _examine(access: Op, graph: "_Graph", found: Roles) -> bool:
+def _examine(access: Op, graph: "Graph", found: Roles) -> bool:
     """Add what would make this access wide, and say whether that was found."""
     address = access.operands[0]
     axes = [axis for axis, size in enumerate(address.type.shape) if size > 1]
@@ -105,7 +105,7 @@ def _passes_on(op: Op) -> bool:
     return op.name in ("tt.expand_dims", "tt.trans") or bool(_COPIES.fullmatch(op.name))
 
 
-class _Graph:
+class Graph:
     """The module's values, with the edges of control flow and calls added."""
 
     def __init__(self, module: Op) -> None:
@@ -200,7 +200,7 @@ class _Graph:
 class _Alignment:
     """What makes each run of `lanes` elements along an axis start at a multiple of `lanes`."""
 
-    def __init__(self, graph: _Graph, lanes: int, ones: frozenset[int]) -> None:
+    def __init__(self, graph: Graph, lanes: int, ones: frozenset[int]) -> None:
         self.graph, self.lanes, self.ones = graph, lanes, ones
         self._known: dict[tuple[Value, int | None], _Needs] = {}
 

@@ -7,7 +7,7 @@ whether they touch the same memory.
 from typing import Any
 
 from kernelkiln.compiler import _ttir
-from kernelkiln.compiler._analysis import _WRITES, _Graph
+from kernelkiln.compiler._analysis import WRITES, Graph
 from kernelkiln.compiler._hints._declaration import Loop, Use, WithoutEffect
 from kernelkiln.compiler._ttir import Op
 
@@ -41,12 +41,12 @@ def check_independent(use: Use, module: Any) -> Any:
     if use.value == 1:
         return module
     parsed, loops = marked_loops(use, module)
-    graph = _Graph(parsed)
+    graph = Graph(parsed)
     for ops in (list(loop.walk()) for loop in loops):
         if any(op.name in _UNSEEN for op in ops):
             raise WithoutEffect("loads cannot safely move past the loop's lock or noinline call")
         reads = [graph.pointers(op.operands[0]) for op in ops if op.name in _READS]
-        writes = [graph.pointers(op.operands[0]) for op in ops if _WRITES.fullmatch(op.name)]
+        writes = [graph.pointers(op.operands[0]) for op in ops if WRITES.fullmatch(op.name)]
         # An address with no known origin, such as one that was loaded, may point anywhere.
         if any(read & write or not (read and write) for read in reads for write in writes):
             raise WithoutEffect(
