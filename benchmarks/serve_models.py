@@ -66,12 +66,15 @@ def gla(device, dtype, heads=2, width=32):
 MODELS = {"llama": llama, "plain": lambda *given: llama(*given, patched=False), "gla": gla}
 
 
-def train(name, device, shape, steps):
+def train(name, device, shape, steps, wait):
     torch.manual_seed(0)
     model, loss_of = MODELS[name](device, torch.bfloat16 if device == "cuda" else torch.float32)
     optimiser = torch.optim.SGD(model.parameters(), lr=0.2)
     tokens = torch.randint(VOCABULARY, shape).to(device)
     synchronize = torch.cuda.synchronize if device == "cuda" else lambda: None
+    if wait:
+        print("ready", flush=True)
+        input()
     losses, seconds = [], []
     for _ in range(steps):
         synchronize()
@@ -94,7 +97,14 @@ def main():
     parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--serve", metavar="PACKAGE", help="serve this wheel, strictly")
     parser.add_argument("--activate", action="store_true", help="use kernelkiln's JIT")
+    parser.add_argument("--untuned", action="store_true", help="autotuners take their first config")
+    parser.add_argument(
+        "--wait", action="store_true", help='print "ready", then train after a line'
+    )
     given = parser.parse_args()
+    if given.untuned:
+        tuner = importlib.import_module("triton.runtime").Autotuner
+        tuner.prune_configs = lambda self, _: self.configs[:1]
     scope, setup = contextlib.nullcontext(), 0.0
     if given.serve:
         importlib.import_module("triton")  # The library would import it in any case.
@@ -105,7 +115,7 @@ def main():
         scope = importlib.import_module("kernelkiln").activate(given.device)
     with scope:
         shape = tuple(map(int, given.shape.split("x")))
-        report = train(given.model, given.device, shape, given.steps)
+        report = train(given.model, given.device, shape, given.steps, given.wait)
     print(json.dumps({**report, "setup": setup, "hits": scope.hits if given.serve else {}}))
 
 

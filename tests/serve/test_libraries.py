@@ -6,10 +6,10 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import REPOSITORY, run_cli, run_python, unpack
+from serve.cycle import HOST
+from support import REPOSITORY, prebuilt, run_cli, run_python, unpack
 
 import kernelkiln
-from kernelkiln.runtime import _devices
 
 MODELS = REPOSITORY / "benchmarks" / "serve_models.py"
 KERNELS = {
@@ -35,15 +35,18 @@ def train(model, device, *more, **variables):
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def cycle(folder, model, device):
-    """The served run's report. Neither its batch size nor its sequence length was recorded."""
-    project, cache = folder / f"{model}-kernels", folder / "triton-cache"
-    cache.mkdir()
-    choice = ["--device", "cpu", "--target", f"cpu:{_devices.device('cpu', 0).archs[0]}"]
+def record_and_build(folder, model, device):
+    project = folder / f"{model}-kernels"
+    choice = ["--device", "cpu", "--target", HOST] if device == "cpu" else []
     program = sys.executable, MODELS, model, "--device", device, "--shape", "2x64", "--steps", "1"
-    done = run_cli("record", "-o", project, *(choice if device == "cpu" else []), "--", *program)
-    assert "cannot ship" not in done.stdout
-    package = unpack(kernelkiln.build_wheel(project).wheels[0])
+    assert "cannot ship" not in run_cli("record", "-o", project, *choice, "--", *program).stdout
+    return kernelkiln.build_wheel(project).wheels[0]
+
+
+def train_served(folder, wheel, model, device):
+    """Neither its batch size nor its sequence length was recorded."""
+    (cache := folder / "triton-cache").mkdir()
+    package = unpack(wheel, folder / "site")
     paths = os.pathsep.join([str(package.parent), os.environ.get("PYTHONPATH", "")]).rstrip(":")
     bare = {"PATH": "", "CC": "", "TRITON_CACHE_DIR": str(cache), "PYTHONPATH": paths}
     served = train(model, device, "--serve", package.name, **bare)
@@ -55,7 +58,7 @@ def cycle(folder, model, device):
 
 @pytest.mark.parametrize("model", KERNELS)
 def test_trains_on_a_cpu_as_under_the_jit(tmp_path, model):
-    served = cycle(tmp_path, model, "cpu")
+    served = train_served(tmp_path, record_and_build(tmp_path, model, "cpu"), model, "cpu")
     assert served["losses"] == pytest.approx(train(model, "cpu", "--activate")["losses"], rel=1e-5)
 
 
@@ -63,8 +66,9 @@ def test_trains_on_a_cpu_as_under_the_jit(tmp_path, model):
 @pytest.mark.parametrize("model", KERNELS)
 def test_trains_on_a_gpu_as_under_triton(tmp_path, model):
     with ThreadPoolExecutor() as pool:
-        jit = pool.submit(train, model, "cuda", TRITON_CACHE_DIR=str(tmp_path / "jit-cache"))
-        served = cycle(tmp_path, model, "cuda")
+        jit = pool.submit(train, model, "cuda", "--untuned", TRITON_CACHE_DIR=str(tmp_path / "jit"))
+        wheel = prebuilt(f"{model}_kernels") or record_and_build(tmp_path, model, "cuda")
+        served = train_served(tmp_path, wheel, model, "cuda")
     print(f"served: {served}\nJIT: {jit.result()}")
     # In bf16, whose steps are 2**-8 apart, another config may sum in another order.
     assert served["losses"] == pytest.approx(jit.result()["losses"], rel=2**-8)

@@ -61,9 +61,20 @@ def _define(library: Any, kernel: Kernel, manifest: Manifest) -> None:
         # By this, autograd notices that a tensor which it saved has been overwritten.
         increment_version([arguments[place] for place in written])
 
-    library.define(f"{name}({', '.join(listed)}) -> ()", tags=[torch.Tag.needs_exact_strides])
+    library.define(f"{name}({', '.join(listed)}) -> ()", tags=[_layout_tag(described)])
     library.impl(name, run, "CompositeExplicitAutograd")
     library.impl(name, lambda *_, **__: None, "Meta")
+
+
+def _layout_tag(described: Mapping[str, Any]) -> Any:
+    """A kernel may be told strides as numbers, so Inductor must keep them.
+
+    Where extents demand contiguous tensors, their order is enough. That avoids an assertion in
+    Inductor, which fails if it copies a mutated tensor with exact strides and dynamic sizes.
+    """
+    tensors = {name for name, type in described["parameters"].items() if _types.kind(type) != "s"}
+    is_contiguous = tensors <= described["extents"].keys()
+    return torch.Tag.needs_fixed_stride_order if is_contiguous else torch.Tag.needs_exact_strides
 
 
 def _declaration(place: int, name: str, spelling: str, described: Mapping[str, Any]) -> str:
