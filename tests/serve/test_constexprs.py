@@ -5,6 +5,7 @@ import textwrap
 import pytest
 
 from kernelkiln.compiler._sources import import_file
+from kernelkiln.runtime._fingerprint import fingerprint
 from kernelkiln.runtime._lifting import liftable
 from kernelkiln.runtime._uses import differing
 
@@ -84,3 +85,21 @@ def test_constexprs_that_can_be_run_time_arguments(tmp_path, body, batch, lifted
     (tmp_path / "made.py").write_text(HELPERS + textwrap.indent(body, "    "))
     kernel = import_file("made", tmp_path / "made.py", register=False).kernel
     assert ("B" in liftable(kernel, {"x": "*bf16", "n": "i32"}, {"B": batch, "H": 8})) == lifted
+
+
+@pytest.mark.parametrize(
+    ("definition", "body", "matters"),
+    [
+        ("SCALE = tl.constexpr({})", "if H > 1: SCALE = 2\ntl.store(x, SCALE)", True),
+        ("@triton.jit\ndef gain(): return {}", "gain = gain()", True),
+        ("B = tl.constexpr({})", "tl.store(x, B)", False),
+        ("total = {}", "total = n + 1\ntl.store(x, total)", False),
+    ],
+)
+def test_a_global_that_the_kernel_also_assigns(tmp_path, definition, body, matters):
+    found = set()
+    for value in 3, 4:
+        file = tmp_path / f"made_{value}.py"
+        file.write_text(f"{HELPERS}{textwrap.indent(body, '    ')}\n{definition.format(value)}\n")
+        found.add(fingerprint(import_file("made", file, register=False).kernel))
+    assert len(found) == 1 + matters

@@ -284,9 +284,55 @@ def test_bad_recordings(tmp_path, text, message):
         record_project(tmp_path / "p", recordings=[tmp_path / "log"])
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [('"text": "def', '"text": "', "not a function"), ('"factor": 1.5', '"factor": null', "null")],
+)
+def test_an_edited_recording(log, tmp_path, old, new, message):
+    (tmp_path / "log").write_text(log.read_text().replace(old, new))
+    with pytest.raises(KilnError, match=rf"log:\d+: .*{message}"):
+        record_project(tmp_path / "p", recordings=[tmp_path / "log"])
+
+
 def test_a_line_cut_short_costs_only_itself(log, tmp_path):
     lines = log.read_text().splitlines()
     (tmp_path / "log").write_text("\r\n".join([lines[-1][:50], *lines]), encoding="utf-8-sig")
     result = record_project(tmp_path / "p", recordings=[tmp_path / "log"])
     assert len(result.added) == 3
-    assert result.notes == (f"{tmp_path / 'log'}:1 was cut short, and is left out",)
+    assert result.notes == (f"{tmp_path / 'log'}:1 is cut short or damaged, and is left out",)
+
+
+DESCRIPTORS = """
+    import torch, triton
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    def set_block(arguments):
+        arguments["x"].block_shape = [arguments["ROWS"], 16]
+
+    @triton.autotune([triton.Config({"ROWS": n}, pre_hook=set_block) for n in (8, 16)], key=[])
+    @triton.jit
+    def double(x, ROWS: triton.language.constexpr):
+        at = [triton.language.program_id(0) * ROWS, 0]
+        x.store(at, x.load(at) * 2)
+
+    def doubled(rows, dtype=torch.float32):
+        x = torch.ones(rows, 16, dtype=dtype)
+        double[lambda meta: (-(-rows // meta["ROWS"]),)](TensorDescriptor.from_tensor(x, [1, 16]))
+        return x
+"""
+
+
+@pytest.mark.triton_versions
+def test_descriptors_whose_block_a_config_sets_are_recorded_and_served(tmp_path):
+    cycle.program(tmp_path, DESCRIPTORS, "tiled.py")
+    cycle.record(tmp_path, "import tiled; tiled.doubled(32)")
+    for kernel in cycle.kernels_of(tmp_path / "project").values():
+        for variant in kernel["variants"]:
+            rows = {**kernel.get("constants", {}), **variant}["ROWS"]
+            assert kernel["args"]["x"] == f"tensordesc<fp32[{rows},16]>"
+    tiled = cycle.import_file("tiled_copy", tmp_path / "tiled.py")
+    with cycle.build(tmp_path / "project").serve(strict=True):
+        for rows in 50, 7, 50:
+            assert tiled.doubled(rows).unique().tolist() == [2]
+        with pytest.raises(RuntimeError, match=r"x is tensordesc<fp16"):
+            tiled.doubled(8, tiled.torch.float16)

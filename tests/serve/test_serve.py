@@ -250,3 +250,11 @@ def test_needs_neither_kernelkiln_nor_a_compiler(recorded, wheel, tmp_path, orde
         "-P", "-c", script, env={**variables, "PYTHONPATH": ":".join(map(str, paths))}
     )
     assert (done.stdout, list(tmp_path.iterdir())) == ("8\n", [])
+
+
+def test_a_wheel_with_no_driver_for_its_binaries(wheel, library, tmp_path):
+    package = shutil.copytree(Path(wheel.__file__).parent, tmp_path / "driverless")
+    manifest = package / "_kiln" / "data" / "manifest.json"
+    manifest.write_text(manifest.read_text().replace('"name":"cpu"', '"name":"npu"'))
+    with import_package(package).serve(strict=True), pytest.raises(RuntimeError, match="no driver"):
+        library.scale(X)

@@ -10,6 +10,9 @@ from typing import Any
 
 from . import _launcher, _tables
 
+BUILT_IN = ("cpu", "cuda", "hip")
+"""The drivers inside the launcher."""
+
 _lock = threading.RLock()
 _devices: dict[tuple[str, int], Device] = {}
 os.register_at_fork(

@@ -71,8 +71,20 @@ def outer_reads(function: Any) -> Iterator[tuple[tuple[str, ...], Any]]:
     scope = function.__globals__ if jit else plain.__globals__
     for path in _paths(function.src if jit else _source(plain)):
         found = captured.get(path[0], scope.get(path[0], _ABSENT))
-        if found is not _ABSENT and path[0] not in plain.__code__.co_varnames:
+        is_local = path[0] in plain.__code__.co_varnames
+        if found is not _ABSENT and (
+            not is_local or (jit and _shows_through(function, path[0], found))
+        ):
             yield path, found
+
+
+def _shows_through(function: Any, name: str, value: Any) -> bool:
+    """Unlike Python, Triton reads a global until the function has assigned that name."""
+    if name in function.signature.parameters:
+        return False
+    if is_jit(value):
+        return f"{name}(" in function.src
+    return _in_triton(type(value)) and type(value).__name__ in ("constexpr", "dtype")
 
 
 def describe(value: object) -> str:

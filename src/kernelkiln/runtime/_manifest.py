@@ -59,6 +59,11 @@ class Manifest:
             if driver["device_type"] != device_type:
                 continue
             library = driver["library"] and os.path.join(self.folder, driver["library"])
+            if not library and driver["name"] not in _devices.BUILT_IN:
+                raise NotImplementedError(
+                    f"this wheel has binaries for {backend}, but no driver to launch them. "
+                    "Build it with the vendor's driver plug-in."
+                )
             device = _devices.device(library or driver["name"], index)
             for arch in device.archs:
                 if f"{backend}:{arch}" in built:

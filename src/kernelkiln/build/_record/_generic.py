@@ -33,4 +33,5 @@ def lifted(function: Function, launch: Launch, names: tuple[str, ...]) -> Launch
         types={name: types[name] for name in function.parameters if name in types},
         constants={name: value for name, value in launch.constants.items() if name not in names},
         shape=None,
+        liftable=[],
     )

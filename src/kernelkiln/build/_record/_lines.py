@@ -1,5 +1,7 @@
 """Reads recordings, which runtime/_recording.py writes."""
 
+import ast
+import contextlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Annotated, Any
@@ -28,6 +30,12 @@ class Function(Struct, frozen=True, tag_field="kind", tag="function"):
     """The text of a module that defines it."""
     no_copy: str | None = None
 
+    def __post_init__(self) -> None:
+        with contextlib.suppress(SyntaxError):
+            if [type(each) for each in ast.parse(self.text).body] == [ast.FunctionDef]:
+                return
+        raise ValueError("its `text` is not a function")
+
 
 class Tuned(Struct, frozen=True):
     keys: dict[str, int]
@@ -49,6 +57,18 @@ class Launch(Struct, frozen=True, tag_field="kind", tag="launch"):
     tuned: Tuned | None = None
     liftable: list[str] = []
     """The constexprs that would give the same results as run-time arguments."""
+
+    def __post_init__(self) -> None:
+        if _has_null([self.constants, self.shape or {}]):
+            raise ValueError("a constant or a part of its shape is null")
+        if not all(type(self.constants.get(name)) is int for name in self.liftable):
+            raise ValueError("`liftable` names what is not an integer constant")
+
+
+def _has_null(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_has_null, value.values() if isinstance(value, dict) else value))
+    return value is None
 
 
 class _Head(Struct):
@@ -103,6 +123,6 @@ def _decode(text: str, place: str, notes: list[str]) -> Function | Launch | None
             raise KilnError(
                 f"{place}: not a line of a recording, which has one JSON object a line: {error}"
             ) from None
-        notes.append(f"{place} was cut short, and is left out")
+        notes.append(f"{place} is cut short or damaged, and is left out")
         return None
     return line

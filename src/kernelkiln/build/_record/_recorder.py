@@ -1,6 +1,7 @@
 """Runs inside the recorded program, and writes down each launch."""
 
 import contextlib
+import copy
 import functools
 import math
 import threading
@@ -72,7 +73,7 @@ class _Recorder:
             else:
                 key = tuple(repr(named.get(name)) for name in self._thread.tuned)
                 trials.pop(key, None)
-                trials[key] = launch
+                trials[key] = launch._replace(values=[*map(_as_it_is_now, values)])
             return result
 
         return run
@@ -118,6 +119,15 @@ class _Recorder:
                 spare = _with_usual_schedule(spare, tuner)
                 tuning = {**_tuning(spare, configs()), "spare": True}
                 self._recording.add(*spare, {}, lambda: tuning)
+
+
+def _as_it_is_now(value: Any) -> Any:
+    """The next config's hook will give a descriptor another block."""
+    if not hasattr(value, "block_shape"):
+        return value
+    descriptor = copy.copy(value)
+    descriptor.block_shape = list(value.block_shape)
+    return descriptor
 
 
 @functools.cache
