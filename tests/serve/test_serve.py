@@ -193,6 +193,8 @@ def test_a_hand_written_wheel_serves_beside_a_recorded_one(wheel, library, tmp_p
             library.scale(X[::2], block=16)
         with pytest.raises(RuntimeError, match="compiled for n == 5"):
             library.scale(X[:6], block=8)
+        with pytest.raises(RuntimeError, match="tuple of run-time values"):
+            library.scale(X, bias=(X, X))
         first.close()
         assert_array_equal(library.scale(X, block=16), X * 3)
         with pytest.raises(RuntimeError, match="BLOCK is 64"):

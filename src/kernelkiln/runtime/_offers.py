@@ -114,13 +114,15 @@ class Offer:
         """One binding for each signature that takes the call, the most exact first."""
         if absent := self.absence():
             return absent
+        if problem := call.problem():
+            return Mismatch(Distance.DEVICE, problem)
         variants, why_none = self._on_device(call.device)
         if not variants:
             return Mismatch(Distance.DEVICE, why_none)
         try:
             differences = [list(self._differences(call, variant)) for variant in variants]
         except UnsupportedError as error:
-            return Mismatch(Distance.DEVICE, str(error))
+            return Mismatch(Distance.DEVICE, f"one of its defaults {error}")
         if nearest := min(differences, key=len):
             return Mismatch(len(nearest), _listed(nearest, "; "))
         suiting = [each for each, found in zip(variants, differences, strict=True) if not found]

@@ -165,6 +165,14 @@ class Call:
                 raise UnsupportedError(f"{name} {error}") from None
         return spelled
 
+    def problem(self) -> str | None:
+        """Why `constants` raises. Another wheel could not catch this wheel's exception."""
+        try:
+            _ = self.constants
+        except UnsupportedError as error:
+            return str(error)
+        return None
+
     @functools.cached_property
     def liftable(self) -> set[str]:
         """The constexprs that a generic binary may take at run time."""
