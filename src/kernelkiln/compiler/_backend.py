@@ -44,6 +44,17 @@ class Backend(Protocol):
         """Machine code for the job, or a `CompileError`."""
 
 
+def one_arch(name: str, requested: str | None, known: tuple[str, ...]) -> tuple[str]:
+    """`Backend.archs` for a back end whose targets each name one instruction set."""
+    if requested is None:
+        raise KilnError(
+            f"{name} needs an architecture, as in {name}:{known[0]}. {suggest('', known)}"
+        )
+    if requested not in known:
+        raise KilnError(f"unknown {name} architecture {requested!r}. {suggest(requested, known)}")
+    return (requested,)
+
+
 def backend_names() -> list[str]:
     return sorted(entry_points(group="kernelkiln.backends").names)
 

@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from kernelkiln._errors import KilnError, suggest
-from kernelkiln.compiler._backend import Assumption, Driver
+from kernelkiln.compiler._backend import Assumption, Driver, one_arch
 from kernelkiln.compiler._records import Binary, Job
 
 _ARCHS = ("sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_103", "sm_120", "sm_121")
@@ -26,13 +25,7 @@ class CudaBackend:
     }
 
     def archs(self, requested: str | None) -> tuple[str, ...]:
-        if requested is None:
-            raise KilnError(f"cuda needs an architecture, as in cuda:sm_90. {suggest('', _ARCHS)}")
-        if requested not in _ARCHS:
-            raise KilnError(
-                f"unknown cuda architecture {requested!r}. {suggest(requested, _ARCHS)}"
-            )
-        return (requested,)
+        return one_arch("cuda", requested, _ARCHS)
 
     def host(self, arch: str) -> None:
         return None

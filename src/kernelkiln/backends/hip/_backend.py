@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from kernelkiln._errors import KilnError, suggest
-from kernelkiln.compiler._backend import Assumption, Driver
+from kernelkiln.compiler._backend import Assumption, Driver, one_arch
 from kernelkiln.compiler._records import Binary, Job
 
 _ARCHS = ("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1101", "gfx1200", "gfx1201")
@@ -26,11 +25,7 @@ class HipBackend:
     }
 
     def archs(self, requested: str | None) -> tuple[str, ...]:
-        if requested is None:
-            raise KilnError(f"hip needs an architecture, as in hip:gfx942. {suggest('', _ARCHS)}")
-        if requested not in _ARCHS:
-            raise KilnError(f"unknown hip architecture {requested!r}. {suggest(requested, _ARCHS)}")
-        return (requested,)
+        return one_arch("hip", requested, _ARCHS)
 
     def host(self, arch: str) -> None:
         return None
