@@ -1,4 +1,4 @@
-"""What the benchmarks of kiln_ops time: each operator's inputs, its peers, and its least traffic."""
+"""What the benchmarks of kiln_ops time: each operator's inputs, peers and least traffic."""
 
 from collections.abc import Callable
 from typing import NamedTuple

@@ -132,7 +132,12 @@ def attention(ops, quick):
                 theirs = functools.partial(F.scaled_dot_product_attention, *inputs, **named)
                 times[way] = graph_time([theirs], quick)
         shape = [batch, 32, shared, queries, keys, dim]
-        yield {"part": "attention", "name": "causal" if causal else "full", "shape": shape, "us": times}
+        yield {
+            "part": "attention",
+            "name": "causal" if causal else "full",
+            "shape": shape,
+            "us": times,
+        }
 
 
 def int_mm(a, b, a_scale, b_scale):

@@ -25,14 +25,14 @@ def _read_by_descriptor(source, start, ROWS: tl.constexpr, DIM: tl.constexpr, ED
 @triton.jit
 def _absorb(
     state, query, keys, values, first, last, limit, scale,
-    READ: tl.constexpr, BLOCK_N: tl.constexpr, EDGE: tl.constexpr, PRECISION: tl.constexpr,
+    READ: tl.constexpr, BLOCK_N: tl.constexpr, EDGE: tl.constexpr,
 ):  # fmt: skip
     """Take in the keys from `first` to `last`. On the EDGE, a row sees those below its `limit`."""
     total, top, mass = state
     DIM: tl.constexpr = query.shape[1]
     for start in range(first, last, BLOCK_N):
         key = READ(keys, start, BLOCK_N, DIM, EDGE)
-        scores = tl.dot(query, key.T, input_precision=PRECISION)
+        scores = tl.dot(query, key.T, input_precision="ieee")
         if EDGE:
             seen = start + tl.arange(0, BLOCK_N)[None, :] < limit[:, None]
             scores = tl.where(seen, scores * scale, NOTHING)
@@ -44,8 +44,11 @@ def _absorb(
         decay = tl.exp2(top - raised)
         mass = mass * decay + tl.sum(powers, axis=1)
         value = READ(values, start, BLOCK_N, DIM, EDGE)
-        total *= decay[:, None]
-        total = tl.dot(powers.to(value.dtype), value, total, input_precision=PRECISION)
+        if value.dtype == tl.float32:
+            # One running sum over all the keys would lose more than fp32 can spare.
+            total = tl.fma(total, decay[:, None], tl.dot(powers, value, input_precision="ieee"))
+        else:
+            total = tl.dot(powers.to(value.dtype), value, total * decay[:, None])
         top = raised
     return total, top, mass
 
@@ -53,7 +56,7 @@ def _absorb(
 @triton.jit
 def _attend(
     query, keys, values, start, N, scale, causal,
-    READ: tl.constexpr, BLOCK_N: tl.constexpr, PRECISION: tl.constexpr,
+    READ: tl.constexpr, BLOCK_N: tl.constexpr,
 ):  # fmt: skip
     BLOCK_M: tl.constexpr = query.shape[0]
     limit = tl.where(causal != 0, tl.minimum(start + 1 + tl.arange(0, BLOCK_M), N), N)
@@ -65,11 +68,9 @@ def _attend(
         tl.full((BLOCK_M,), LOWEST, tl.float32),
         tl.zeros((BLOCK_M,), tl.float32),
     )
-    state = _absorb(
-        state, query, keys, values, 0, whole, limit, scale, READ, BLOCK_N, False, PRECISION
-    )
+    state = _absorb(state, query, keys, values, 0, whole, limit, scale, READ, BLOCK_N, False)
     total, _, mass = _absorb(
-        state, query, keys, values, whole, last, limit, scale, READ, BLOCK_N, True, PRECISION
+        state, query, keys, values, whole, last, limit, scale, READ, BLOCK_N, True
     )
     # As in PyTorch, a query that gives every key -inf yields zeros.
     return total * tl.where(mass == 0, 0.0, tl.div_rn(1.0, mass))[:, None]
@@ -88,7 +89,6 @@ def attention(
     q, k, v, out, heads, group, M, N, dim, scale, causal,
     q_batch, q_head, q_row, k_batch, k_head, k_row, v_batch, v_head, v_row,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, DIM: tl.constexpr,
-    PRECISION: tl.constexpr = "ieee",
 ):  # fmt: skip
     """M queries meet N keys, and `group` heads of queries share a head of keys."""
     batch, head, start = _place(M, heads, BLOCK_M)
@@ -96,9 +96,7 @@ def attention(
     keys = (k + batch * k_batch + head // group * k_head, k_row, N, dim)
     values = (v + batch * v_batch + head // group * v_head, v_row, N, dim)
     query = _read_by_pointer(queries, start, BLOCK_M, DIM, True)
-    result = _attend(
-        query, keys, values, start, N, scale, causal, _read_by_pointer, BLOCK_N, PRECISION
-    )
+    result = _attend(query, keys, values, start, N, scale, causal, _read_by_pointer, BLOCK_N)
     row, column = start + tl.arange(0, BLOCK_M)[:, None], tl.arange(0, DIM)[None, :]
     offsets = ((batch * heads + head).to(tl.int64) * M + row) * dim + column
     tl.store(out + offsets, result, mask=(row < M) & (column < dim))
@@ -113,7 +111,5 @@ def attention_tma(
     batch, head, start = _place(M, heads, BLOCK_M)
     query = _read_by_descriptor((q, batch, head), start, BLOCK_M, DIM, True)
     keys, values = (k, batch, head // group), (v, batch, head // group)
-    result = _attend(
-        query, keys, values, start, N, scale, causal, _read_by_descriptor, BLOCK_N, "ieee"
-    )
+    result = _attend(query, keys, values, start, N, scale, causal, _read_by_descriptor, BLOCK_N)
     out.store([batch, head, start, 0], result.to(out.dtype).reshape(1, 1, BLOCK_M, DIM))

@@ -37,7 +37,7 @@ def _labels(target, weight, row, rows, cols, ignore_index, has_weight):
 def cross_entropy(
     x, target, weight, saved, losses, rows, cols, ignore_index, smoothing, has_weight, reduced,
     ROWS: tl.constexpr, BLOCK: tl.constexpr, STEP: tl.constexpr = 0, num_warps: tl.constexpr = 0,
-    PHASES: tl.constexpr = 1, STAGES: tl.constexpr = 1,
+    PHASES: tl.constexpr = 1,
 ):  # fmt: skip
     """If `reduced`, `losses` gets the number of programs, then each one's loss and weight."""
     T: tl.constexpr = x.dtype.element_ty
@@ -53,7 +53,7 @@ def cross_entropy(
     )
     chosen = tl.load(x + row * cols + label, mask=known, other=0.0).to(tl.float32)
     if STEP:
-        rest_tops, rest_masses, rest_sums = scan(x, span, ROWS, BLOCK, STEP, FOLD, STAGES, "")
+        rest_tops, rest_masses, rest_sums = scan(x, span, ROWS, BLOCK, STEP, FOLD, "")
 
     kept = kept.to(tl.float32)
     tops = fold_max(kept, FOLD)

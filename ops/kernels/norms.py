@@ -4,11 +4,14 @@ import triton
 import triton.language as tl
 
 from .rows import (
+    AGAIN,
+    DONE,
     USUAL,
     fold_sum,
     folding,
     locate,
     piece,
+    prefetch,
     read,
     read_columns,
     rim,
@@ -53,8 +56,8 @@ def average(total, count, T: tl.constexpr):
 @triton.jit
 def _parameters(affine, where, CENTER: tl.constexpr):
     weight, bias, has_weight, has_bias = affine
-    scale = read_columns(weight, where, has_weight, 1.0)
-    return scale, read_columns(bias, where, has_bias, 0.0) if CENTER else scale
+    scale = read_columns(weight, where, has_weight, 1.0, AGAIN)
+    return scale, read_columns(bias, where, has_bias, 0.0, AGAIN) if CENTER else scale
 
 
 @triton.jit
@@ -69,14 +72,15 @@ def _normalized(value, mean, rstd, parameters, CENTER: tl.constexpr):
 
 @triton.jit
 def _normalize(
-    sources, affine, loaded, out, span, eps, CENTER: tl.constexpr, BLOCK: tl.constexpr,
-    STEP: tl.constexpr, PHASES: tl.constexpr, FOLD: tl.constexpr, EARLY: tl.constexpr,
-    STAGES: tl.constexpr, FIRST: tl.constexpr, LAST: tl.constexpr, OUT: tl.constexpr,
+    sources, affine, loaded, out, span, coming, eps,
+    CENTER: tl.constexpr, BLOCK: tl.constexpr, STEP: tl.constexpr, PHASES: tl.constexpr,
+    FOLD: tl.constexpr, EARLY: tl.constexpr, AHEAD: tl.constexpr,
 ):  # fmt: skip
     T: tl.constexpr = out.dtype.element_ty
     cols, main = span[3], piece(span, 0, BLOCK)
     parameters, end_parameters = loaded
-    kept = _input(sources, main, True, LAST)
+    POLICY: tl.constexpr = DONE if STEP else USUAL
+    kept = _input(sources, main, True, POLICY)
     if PHASES > 1:
         edge = rim(span, FOLD)
         ends = _input(sources, edge, True)
@@ -94,9 +98,9 @@ def _normalize(
         squares += end_deviation * end_deviation
     if STEP:
         count, sums = steps(span, BLOCK, STEP), tl.zeros_like(squares)
-        for index in tl.range(count, num_stages=STAGES):
+        for index in range(count):
             where = step(span, index, BLOCK, STEP)
-            part = centered(_input(sources, where, True, FIRST), where, mean, CENTER)
+            part = centered(_input(sources, where, True, AGAIN), where, mean, CENTER)
             sums += fold_sum(part, FOLD)
             squares += fold_sum(part * part, FOLD)
     if STEP and CENTER:
@@ -109,18 +113,20 @@ def _normalize(
         variance = average(row_sum(squares), cols, T)
     rstd = inverse_root(variance + eps, T)
 
+    if AHEAD:
+        prefetch(sources[0], coming[0], coming[1], cols, BLOCK)
     if not EARLY:
         parameters = _parameters(affine, main, CENTER)
-    write(out, main, _normalized(kept, mean, rstd, parameters, CENTER), OUT)
+    write(out, main, _normalized(kept, mean, rstd, parameters, CENTER), POLICY)
     if PHASES > 1:
         write(out, edge, _normalized(ends, mean, rstd, end_parameters, CENTER))
     if STEP:
         # Backwards, since what was read last is the likeliest to be in the cache still.
-        for index in tl.range(count, num_stages=STAGES):
+        for index in range(count):
             where = step(span, count - 1 - index, BLOCK, STEP)
-            again = _input(sources, where, False, LAST)
+            again = _input(sources, where, False, DONE)
             result = _normalized(again, mean, rstd, _parameters(affine, where, CENTER), CENTER)
-            write(out, where, result, OUT)
+            write(out, where, result, DONE)
 
 
 @triton.jit(do_not_specialize=["rows", "cols"])
@@ -128,10 +134,13 @@ def norm(
     x, residual, weight, bias, out, total, rows, cols, eps, fused, has_weight, has_bias,
     CENTER: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, STEP: tl.constexpr = 0,
     PHASES: tl.constexpr = 1, TURNS: tl.constexpr = 1, EARLY: tl.constexpr = False,
-    STAGES: tl.constexpr = 1, FIRST: tl.constexpr = "", LAST: tl.constexpr = "", OUT: tl.constexpr = "",
-    num_warps: tl.constexpr = 0,
+    AHEAD: tl.constexpr = 0, num_warps: tl.constexpr = 0,
 ):  # fmt: skip
-    """A program takes TURNS tiles. With EARLY it reads the weights once, before them all."""
+    """A program takes TURNS tiles. With EARLY it reads the weights once, before them all.
+
+    Where few programs fit on a multiprocessor, memory idles while they compute. So a program can
+    prefetch the row that lies AHEAD of its own, which is about the one that its successor gets.
+    """
     FOLD: tl.constexpr = folding(x.dtype.element_ty, num_warps, BLOCK, STEP)
     sources, affine = (x, residual, total, fused), (weight, bias, has_weight, has_bias)
     program = tl.program_id(0).to(tl.int64)
@@ -141,9 +150,9 @@ def norm(
         _parameters(affine, piece(span, 0, BLOCK), CENTER),
         _parameters(affine, rim(span, FOLD), CENTER),
     )
-    for turn in tl.range(TURNS, num_stages=STAGES):
+    for turn in range(TURNS):
         here = locate(first + turn * PHASES, rows, cols, ROWS, PHASES)[1]
         _normalize(
-            sources, affine, loaded, out, here, eps, CENTER, BLOCK, STEP, PHASES, FOLD, EARLY,
-            STAGES, FIRST, LAST, OUT,
+            sources, affine, loaded, out, here, (first + AHEAD, rows), eps,
+            CENTER, BLOCK, STEP, PHASES, FOLD, EARLY, AHEAD,
         )  # fmt: skip

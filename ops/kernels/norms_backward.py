@@ -62,9 +62,13 @@ def _save_share(partials, where, cols, for_weight, for_bias, CENTER: tl.constexp
 def norm_backward(
     grad, grad_total, x, weight, statistics, grad_x, partials, rows, cols, eps, fused, has_weight,
     CENTER: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, PHASES: tl.constexpr = 1,
-    WIDE: tl.constexpr = False, AHEAD: tl.constexpr = False, STAGES: tl.constexpr = 1, num_warps: tl.constexpr = 0,
+    WIDE: tl.constexpr = False, AHEAD: tl.constexpr = False, STAGES: tl.constexpr = 1,
+    num_warps: tl.constexpr = 0,
 ):  # fmt: skip
-    """With WIDE, a program takes BLOCK of the columns, and `statistics` has been filled."""
+    """With WIDE, a program takes BLOCK of the columns, and `statistics` has been filled.
+
+    The next rows are on their way meanwhile: with AHEAD to registers, with STAGES to shared memory.
+    """
     T: tl.constexpr = x.dtype.element_ty
     FOLD: tl.constexpr = folding(T, num_warps, BLOCK)
     at = tl.program_id(0).to(tl.int64) * BLOCK

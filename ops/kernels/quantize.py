@@ -89,7 +89,7 @@ def _write_codes(out, where, value, scale, fp8):
     if fp8:
         write(out, where, _to_e4m3(quotient, value))
     else:
-        write(out, where, _to_int8(quotient))
+        write(out, where, tl.where(scale < float("inf"), _to_int8(quotient), 0))
 
 
 @triton.jit

@@ -25,7 +25,7 @@ def _rotate(source, target, strides, first, heads, tables, live, half, dim, HEAD
     """Up to HEADS heads from `first` on. `source` and `target` point to each token's head 0."""
     cos_low, cos_high, sin_low, sin_high = tables
     BLOCK: tl.constexpr = cos_low.shape[1]
-    column = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     mask = live & (column < half)
     for head in range(first, tl.minimum(first + HEADS, heads)):
         x, out = source + head * strides[0], target + head * strides[1]
@@ -33,7 +33,7 @@ def _rotate(source, target, strides, first, heads, tables, live, half, dim, HEAD
         high = tl.load(x + half + column, mask=mask).to(tl.float32)
         tl.store(out + column, low * cos_low - high * sin_low, mask=mask)
         tl.store(out + half + column, high * cos_high + low * sin_high, mask=mask)
-        for start in range(2 * half, dim, tl.num_programs(2) * BLOCK):
+        for start in range(2 * half, dim, tl.num_programs(1) * BLOCK):
             unrotated = live & (start + column < dim)
             tl.store(out + start + column, tl.load(x + start + column, unrotated), unrotated)
 
@@ -46,9 +46,11 @@ def rope(
     table_batch, transposed, ROWS: tl.constexpr, HEADS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """A row is one token of one sequence. The `transposed` rotation gives the gradient."""
-    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    # Neighbouring programs take the heads of the same tokens, which share their tables.
+    groups = tl.cdiv(q_heads, HEADS) + tl.cdiv(k_heads, HEADS)
+    row = tl.program_id(0) // groups * ROWS + tl.arange(0, ROWS)[:, None]
     batch, token, live = (row // length).to(tl.int64), (row % length).to(tl.int64), row < rows
-    column = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     low, mask = batch * table_batch + token * 2 * half + column, live & (column < half)
     sign = 1.0 - 2.0 * transposed
     tables = (
@@ -57,7 +59,7 @@ def rope(
         tl.load(sin + low + transposed * half, mask=mask).to(tl.float32) * sign,
         tl.load(sin + low + (1 - transposed) * half, mask=mask).to(tl.float32) * sign,
     )
-    first, k_first = tl.program_id(1) * HEADS, tl.cdiv(q_heads, HEADS) * HEADS
+    first, k_first = tl.program_id(0) % groups * HEADS, tl.cdiv(q_heads, HEADS) * HEADS
     if first < k_first:
         source = q + batch * q_batch + token * q_token
         target = q_out + batch * q_out_batch + token * q_out_token

@@ -5,7 +5,8 @@ reduces and the pass that writes. Where STEP is not 0, the rest is read twice, S
 
 Rows of an odd width do not start on a 16-byte boundary, which would rule out wide accesses. With
 PHASES = 8, each row is split into an aligned body and a rim of up to 7 elements on either side.
-Rows that lie 8 apart have their bodies at the same columns, so those share a program.
+Rows that lie 8 apart have their bodies at the same columns, so a program takes such rows, one
+at a time (ROWS = 1), and needs to read a vector of weights only once.
 
 A reduction across threads costs barriers. So each piece is first folded to one value for each
 thread, its lane, and the lanes of all the pieces are reduced together, once.
@@ -14,8 +15,8 @@ thread, its lane, and the lanes of all the pieces are reduced together, once.
 import triton
 import triton.language as tl
 
-# The default eviction policy. Triton 3.6 cannot take a bare string as a default.
-USUAL = tl.constexpr("")
+# Eviction policies. For a wide row's second reading to hit the cache, all else must give way.
+USUAL, AGAIN, DONE = tl.constexpr(""), tl.constexpr("evict_last"), tl.constexpr("evict_first")
 
 
 @triton.jit
@@ -75,9 +76,21 @@ def write(tensor, where, value, POLICY: tl.constexpr = USUAL):
 
 
 @triton.jit
-def read_columns(vector, where, present, other):
+def prefetch(tensor, row, rows, cols, BLOCK: tl.constexpr):
+    """On NVIDIA, asks the L2 cache for a row's first BLOCK columns, and does not wait."""
+    EACH: tl.constexpr = 512 // tensor.dtype.element_ty.primitive_bitwidth
+    column = tl.minimum(tl.arange(0, BLOCK // EACH) * EACH, cols - 1)
+    address = (tensor + tl.minimum(row, rows - 1) * cols + column).to(tl.int64)
+    tl.inline_asm_elementwise(
+        "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [address], tl.int32, False, 1
+    )
+
+
+@triton.jit
+def read_columns(vector, where, present, other, POLICY: tl.constexpr = USUAL):
     """A vector with one entry for each column, or `other` if it is not `present`."""
-    return tl.load(vector + where[2], mask=where[3] & (present != 0), other=other)
+    mask = where[3] & (present != 0)
+    return tl.load(vector + where[2], mask=mask, other=other, eviction_policy=POLICY)
 
 
 @triton.jit

@@ -5,6 +5,8 @@ import triton.language as tl
 
 from .functions import divide, exp
 from .rows import (
+    AGAIN,
+    DONE,
     USUAL,
     fold_max,
     fold_sum,
@@ -29,13 +31,13 @@ LOWEST = tl.constexpr(-3.4028234663852886e38)
 @triton.jit
 def scan(
     x, span, ROWS: tl.constexpr, BLOCK: tl.constexpr, STEP: tl.constexpr, FOLD: tl.constexpr,
-    STAGES: tl.constexpr, POLICY: tl.constexpr,
+    POLICY: tl.constexpr,
 ):  # fmt: skip
     """Past the first BLOCK columns, by lane: max(x), sum(exp(x - max(x))), and sum(x)."""
     T: tl.constexpr = x.dtype.element_ty
     tops = tl.full((ROWS, FOLD[0]), LOWEST, tl.float32)
     masses, sums = tl.zeros_like(tops), tl.zeros_like(tops)
-    for index in tl.range(steps(span, BLOCK, STEP), num_stages=STAGES):
+    for index in range(steps(span, BLOCK, STEP)):
         where = step(span, index, BLOCK, STEP)
         value = read(x, where, NOTHING, POLICY).to(tl.float32)
         sums += fold_sum(tl.where(where[3], value, 0.0), FOLD)
@@ -48,20 +50,20 @@ def scan(
 @triton.jit(do_not_specialize=["rows", "cols"])
 def softmax(
     x, out, rows, cols,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr, STEP: tl.constexpr = 0, num_warps: tl.constexpr = 0,
-    PHASES: tl.constexpr = 1,
-    STAGES: tl.constexpr = 1, FIRST: tl.constexpr = "", LAST: tl.constexpr = "", OUT: tl.constexpr = "",
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, STEP: tl.constexpr = 0, PHASES: tl.constexpr = 1,
+    num_warps: tl.constexpr = 0,
 ):  # fmt: skip
     T: tl.constexpr = x.dtype.element_ty
     FOLD: tl.constexpr = folding(T, num_warps, BLOCK, STEP)
+    POLICY: tl.constexpr = DONE if STEP else USUAL
     _, span = locate(tl.program_id(0), rows, cols, ROWS, PHASES)
     main = piece(span, 0, BLOCK)
-    kept = read(x, main, NOTHING, LAST)
+    kept = read(x, main, NOTHING, POLICY)
     if PHASES > 1:
         edge = rim(span, FOLD)
         ends = read(x, edge, NOTHING).to(tl.float32)
     if STEP:
-        rest_tops, rest_masses, _sums = scan(x, span, ROWS, BLOCK, STEP, FOLD, STAGES, FIRST)
+        rest_tops, rest_masses, _sums = scan(x, span, ROWS, BLOCK, STEP, FOLD, AGAIN)
 
     kept = kept.to(tl.float32)
     tops = fold_max(kept, FOLD)
@@ -79,14 +81,14 @@ def softmax(
         masses += rest_masses * exp(rest_tops - top, T)
 
     share = divide(1.0, row_sum(masses), T)
-    write(out, main, kept * share, OUT)
+    write(out, main, kept * share, POLICY)
     if PHASES > 1:
         write(out, edge, ends * share)
     if STEP:
         count = steps(span, BLOCK, STEP)
-        for index in tl.range(count, num_stages=STAGES):
+        for index in range(count):
             where = step(span, count - 1 - index, BLOCK, STEP)
-            write(out, where, exp(read(x, where, 0.0, LAST).to(tl.float32) - top, T) * share, OUT)
+            write(out, where, exp(read(x, where, 0.0, DONE).to(tl.float32) - top, T) * share, DONE)
 
 
 @triton.jit
@@ -97,14 +99,14 @@ def _pair(y, grad, where, POLICY: tl.constexpr = USUAL):
 @triton.jit(do_not_specialize=["rows", "cols"])
 def softmax_backward(
     grad, y, grad_x, rows, cols,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr, STEP: tl.constexpr = 0, num_warps: tl.constexpr = 0,
-    PHASES: tl.constexpr = 1,
-    STAGES: tl.constexpr = 1, FIRST: tl.constexpr = "", LAST: tl.constexpr = "", OUT: tl.constexpr = "",
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, STEP: tl.constexpr = 0, PHASES: tl.constexpr = 1,
+    num_warps: tl.constexpr = 0,
 ):  # fmt: skip
     FOLD: tl.constexpr = folding(y.dtype.element_ty, num_warps, BLOCK, STEP)
+    POLICY: tl.constexpr = DONE if STEP else USUAL
     _, span = locate(tl.program_id(0), rows, cols, ROWS, PHASES)
     main = piece(span, 0, BLOCK)
-    kept, incoming = _pair(y, grad, main, LAST)
+    kept, incoming = _pair(y, grad, main, POLICY)
     if PHASES > 1:
         edge = rim(span, FOLD)
         ends, end_grad = _pair(y, grad, edge)
@@ -113,16 +115,16 @@ def softmax_backward(
         sums += ends * end_grad
     if STEP:
         count = steps(span, BLOCK, STEP)
-        for index in tl.range(count, num_stages=STAGES):
-            part, part_grad = _pair(y, grad, step(span, index, BLOCK, STEP), FIRST)
+        for index in range(count):
+            part, part_grad = _pair(y, grad, step(span, index, BLOCK, STEP), AGAIN)
             sums += fold_sum(part * part_grad, FOLD)
 
     expected = row_sum(sums)
-    write(grad_x, main, kept * (incoming - expected), OUT)
+    write(grad_x, main, kept * (incoming - expected), POLICY)
     if PHASES > 1:
         write(grad_x, edge, ends * (end_grad - expected))
     if STEP:
-        for index in tl.range(count, num_stages=STAGES):
+        for index in range(count):
             where = step(span, count - 1 - index, BLOCK, STEP)
-            again, again_grad = _pair(y, grad, where, LAST)
-            write(grad_x, where, again * (again_grad - expected), OUT)
+            again, again_grad = _pair(y, grad, where, DONE)
+            write(grad_x, where, again * (again_grad - expected), DONE)

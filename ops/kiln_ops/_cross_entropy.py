@@ -125,7 +125,9 @@ def cross_entropy(
         reduction = "none" if reduce is False else "sum" if size_average is False else "mean"
     if reduction not in ("none", "mean", "sum"):
         raise ValueError(f"cross_entropy: reduction is 'none', 'mean' or 'sum', not {reduction!r}")
-    _check(input, target, weight, label_smoothing)
+    shape = input.shape
+    if len(shape) != 2 or target.shape != (shape[0],) or weight is not None or label_smoothing:
+        _check(input, target, weight, label_smoothing)
     # Autocast asks for fp32, which the kernel computes in anyway: the logits need no wider copy.
     dtype = float32 if autocasting() and autocast_dtype(input) else input.dtype
     if weight is not None:
@@ -133,7 +135,7 @@ def cross_entropy(
             raise ValueError(f"cross_entropy: weight is {weight.dtype}, but input is {input.dtype}")
         weight = weight.float()
     settings = ignore_index, label_smoothing, reduction, dtype
-    if input.ndim == 2:
+    if len(shape) == 2:
         return cross_entropy_rows(input, target, weight, *settings)[0]
     rows = input[None] if input.ndim == 1 else input.movedim(1, -1).flatten(0, -2)
     loss = cross_entropy_rows(rows, target.reshape(-1), weight, *settings)[0]

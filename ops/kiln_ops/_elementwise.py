@@ -7,6 +7,7 @@ from torch import Tensor, empty_like
 
 from ._operator import (
     KERNELS,
+    REFUSALS,
     Function,
     autocast_dtype,
     cast,
@@ -16,9 +17,6 @@ from ._operator import (
     watched,
     wrong_shape,
 )
-
-# These operators take no longer than a call in Python does, so each tries its kernel first, with
-# the fewest tests in the way. The kernel's own checks then refuse what needs more care.
 
 
 def _unary(name: str) -> Function:
@@ -39,16 +37,7 @@ def _unary(name: str) -> Function:
     def backward(ctx: Any, grad: Tensor) -> Tensor:
         return gradient(grad, *ctx.saved_tensors)
 
-    general = operator(name, "(Tensor x) -> Tensor", run, like, save_inputs, backward)
-
-    def call(x: Tensor) -> Tensor:
-        if watched() or type(x) is not Tensor or x.requires_grad or not x.is_contiguous():
-            return general(x)
-        out = empty_like(x)
-        kernel(x, out, x.numel())
-        return out
-
-    return call
+    return operator(name, "(Tensor x) -> Tensor", run, like, save_inputs, backward)
 
 
 def _binary(name: str, schema: str, save: Function, backward: Function) -> Function:
@@ -62,18 +51,6 @@ def _binary(name: str, schema: str, save: Function, backward: Function) -> Funct
     general = operator(name, schema, run, like, save, backward)
 
     def call(lhs: Tensor, rhs: Tensor, *scalars: float) -> Tensor:
-        if (
-            not watched()
-            and type(lhs) is Tensor is type(rhs)
-            and not (lhs.requires_grad or rhs.requires_grad)
-            and lhs.shape == rhs.shape
-        ):
-            try:
-                out = empty_like(lhs)
-                kernel(lhs, rhs, out, lhs.numel(), *scalars)
-                return out
-            except ValueError:
-                pass  # Strides, or dtypes under autocast. Anything else is raised again below.
         return general(*_matched(name, lhs, rhs), *scalars)
 
     return call
@@ -126,8 +103,24 @@ def _mul_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]
 _add = _binary("add", "(Tensor lhs, Tensor rhs, float alpha) -> Tensor", _save_alpha, _add_backward)
 _mul = _binary("mul", "(Tensor lhs, Tensor rhs) -> Tensor", save_inputs, _mul_backward)
 _silu, _swiglu = _unary("silu"), _gated("swiglu")
-_GELU = {"none": _unary("gelu"), "tanh": _unary("gelu_tanh")}
-_GEGLU = {"none": _gated("geglu"), "tanh": _gated("geglu_tanh")}
+_GELU = {"none": (KERNELS["gelu"], _unary("gelu"))}
+_GELU["tanh"] = KERNELS["gelu_tanh"], _unary("gelu_tanh")
+_GEGLU = {"none": (KERNELS["geglu"], _gated("geglu"))}
+_GEGLU["tanh"] = KERNELS["geglu_tanh"], _gated("geglu_tanh")
+_silu_kernel, _swiglu_kernel = KERNELS["silu"], KERNELS["swiglu"]
+_add_kernel, _mul_kernel = KERNELS["add"], KERNELS["mul"]
+
+# On a small tensor, each call in Python shows beside PyTorch's time. So these functions try their
+# kernel at once. It refuses what needs more care, such as strides or autocast's mixed
+# dtypes, and the general way then serves the call or raises again.
+
+
+def _direct(lhs: Tensor, rhs: Tensor) -> bool:
+    return (  # type: ignore[no-any-return]
+        type(lhs) is Tensor is type(rhs)
+        and not (watched() or lhs.requires_grad or rhs.requires_grad)
+        and lhs.shape == rhs.shape
+    )
 
 
 def _unknown_approximation(approximate: str) -> ValueError:
@@ -138,7 +131,13 @@ def gelu(input: Tensor, approximate: str = "none") -> Tensor:
     """As `torch.nn.functional.gelu`."""
     if approximate not in _GELU:
         raise _unknown_approximation(approximate)
-    return _GELU[approximate](input)
+    if not (watched() or type(input) is not Tensor or input.requires_grad):
+        try:
+            _GELU[approximate][0](input, out := empty_like(input), input.numel())
+            return out
+        except REFUSALS:
+            pass
+    return _GELU[approximate][1](input)
 
 
 def silu(input: Tensor, inplace: bool = False) -> Tensor:
@@ -146,11 +145,23 @@ def silu(input: Tensor, inplace: bool = False) -> Tensor:
     if inplace:
         # The backward needs the values that are about to be overwritten.
         return input.copy_(_silu(input.clone() if input.requires_grad else input))
+    if not (watched() or type(input) is not Tensor or input.requires_grad):
+        try:
+            _silu_kernel(input, out := empty_like(input), input.numel())
+            return out
+        except REFUSALS:
+            pass
     return _silu(input)
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     """`silu(gate) * up`."""
+    if _direct(gate, up):
+        try:
+            _swiglu_kernel(gate, up, out := empty_like(gate), gate.numel())
+            return out
+        except REFUSALS:
+            pass
     return _swiglu(gate, up)
 
 
@@ -158,14 +169,32 @@ def geglu(gate: Tensor, up: Tensor, approximate: str = "none") -> Tensor:
     """`gelu(gate, approximate) * up`."""
     if approximate not in _GEGLU:
         raise _unknown_approximation(approximate)
-    return _GEGLU[approximate](gate, up)
+    if _direct(gate, up):
+        try:
+            _GEGLU[approximate][0](gate, up, out := empty_like(gate), gate.numel())
+            return out
+        except REFUSALS:
+            pass
+    return _GEGLU[approximate][1](gate, up)
 
 
 def add(input: Tensor, other: Tensor, *, alpha: float = 1.0) -> Tensor:
     """`input + alpha * other`, without broadcasting."""
+    if _direct(input, other):
+        try:
+            _add_kernel(input, other, out := empty_like(input), input.numel(), alpha)
+            return out
+        except REFUSALS:
+            pass
     return _add(input, other, alpha)
 
 
 def mul(input: Tensor, other: Tensor) -> Tensor:
     """`input * other`, without broadcasting."""
+    if _direct(input, other):
+        try:
+            _mul_kernel(input, other, out := empty_like(input), input.numel())
+            return out
+        except REFUSALS:
+            pass
     return _mul(input, other)

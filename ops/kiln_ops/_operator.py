@@ -16,6 +16,8 @@ from torch.compiler import is_dynamo_compiling
 from ._kiln import load  # type: ignore[import-not-found]
 
 KERNELS = load()
+# What a kernel raises for a tensor that it cannot take. A meta tensor gives the second.
+REFUSALS = (ValueError, RuntimeError)
 PLAIN = (Tensor, torch.nn.Parameter)
 autocasting = torch._C._is_any_autocast_enabled
 
@@ -27,9 +29,9 @@ Function = Callable[..., Any]
 
 def watched() -> bool:
     """Whether something has to see each operator that runs."""
-    return bool(
+    return (  # type: ignore[no-any-return]
         is_dynamo_compiling()
-        or _len_torch_dispatch_stack()
+        or _len_torch_dispatch_stack() > 0
         or _is_tracing()
         or forward_ad._current_level >= 0
     )
@@ -83,7 +85,7 @@ def operator(
                     way = recorded.apply
             elif tensor is not None:
                 return registered(*inputs)
-        return way(*inputs)
+        return registered(*inputs) if inputs[0].is_meta else way(*inputs)
 
     return call
 
@@ -95,7 +97,7 @@ def _refuse_tangents(name: str, tensors: tuple[Tensor | None, ...]) -> None:
 
 def like(tensor: Tensor, *_: object) -> Tensor:
     """A new contiguous tensor. It is also the `fake` of operators that return one such."""
-    return tensor.new_empty(tensor.shape)
+    return torch.empty_like(tensor, memory_format=torch.contiguous_format)
 
 
 def save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:

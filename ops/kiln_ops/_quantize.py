@@ -145,9 +145,9 @@ def quantized_linear(
     (features, depth), tokens = weight.shape, tuple(input.shape)[:-1]
     if depth > _MAX_DEPTH:
         raise ValueError(f"{name}: K is {depth}, and above {_MAX_DEPTH} a sum could overflow")
-    if input_scale.numel() != 1 and input_scale.shape not in ((*tokens, 1), tokens):
+    if input_scale.numel() != 1 and tuple(input_scale.shape) not in ((*tokens, 1), tokens):
         raise wrong_shape(name, "input_scale", input_scale, f"() or {(*tokens, 1)}")
-    if weight_scale.numel() != 1 and weight_scale.shape not in ((features,), (features, 1)):
+    if weight_scale.numel() != 1 and tuple(weight_scale.shape) not in ((features,), (features, 1)):
         raise wrong_shape(name, "weight_scale", weight_scale, f"() or {(features,)}")
     if bias is not None and bias.shape != (features,):
         raise wrong_shape(name, "bias", bias, (features,))

@@ -48,7 +48,7 @@ def rotary_tables(
 
 def _like_heads(x: Tensor) -> Tensor:
     """Heads that a projection left interleaved stay so, which spares attention a copy."""
-    batch, heads, length, dim = x.shape
+    _, heads, length, dim = x.shape
     if x.stride(1) < x.stride(2):
         return x.new_empty_strided(x.shape, (length * heads * dim, dim, heads * dim, 1))
     return like(x)
@@ -98,8 +98,9 @@ def _check(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> None:
     batch, _, length, dim = q.shape
     if k.shape != (batch, k.shape[1], length, dim):
         raise ValueError("apply_rope: q and k may differ only in their number of heads")
-    *leading, width = cos.shape or (0,)
-    fits = leading in ([batch, length], [1, length], [length])
+    shape = tuple(cos.shape)
+    width = shape[-1] if shape else 0
+    fits = shape[:-1] in ((batch, length), (1, length), (length,))
     if not fits or width % 2 or width > dim or (dim and not width):
         expected = f"([{batch} or 1,] {length}, an even number from 2 to {dim})"
         raise wrong_shape("apply_rope", "cos", cos, expected)

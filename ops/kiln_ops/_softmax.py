@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, empty_like
 
-from ._operator import KERNELS, autocast_dtype, autocasting, cast, like, operator, watched
+from ._operator import KERNELS, REFUSALS, autocast_dtype, autocasting, cast, like, operator, watched
 
 _kernel, _backward_kernel = KERNELS["softmax"], KERNELS["softmax_backward"]
 
@@ -43,18 +43,21 @@ def softmax(
     input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: torch.dtype | None = None
 ) -> Tensor:
     """As `torch.nn.functional.softmax`. Any axis but the last costs two copies."""
+    # The commonest call comes first, since each test shows on a small tensor.
+    usual = dim == -1 and dtype is None and type(input) is Tensor
+    if usual and not (watched() or input.requires_grad or autocasting()):
+        try:
+            cols = input.shape[-1]
+            _kernel(input, out := empty_like(input), input.numel() // cols, cols)
+            return out
+        except (*REFUSALS, IndexError, ZeroDivisionError):
+            pass  # It is strided, 0-d or empty.
     if dtype is not None:
         input = input.to(dtype)
     elif autocasting() and not input.is_cpu and autocast_dtype(input):
         (input,) = cast(torch.float32, input)
-    if dim != -1:
-        if dim is None:
-            dim = 0 if input.ndim in (0, 1, 3) else 1  # PyTorch's own rule
-        if dim != input.ndim - 1:
-            return _softmax(input.movedim(dim, -1)).movedim(-1, dim).contiguous()
-    if watched() or type(input) is not Tensor or input.requires_grad or not input.is_contiguous():
+    if dim is None:
+        dim = 0 if input.ndim in (0, 1, 3) else 1  # PyTorch's own rule
+    if dim in (-1, input.ndim - 1):
         return _softmax(input)
-    out, shape = empty_like(input), input.shape
-    cols = shape[-1] if shape else 1
-    _kernel(input, out, cols and input.numel() // cols, cols)
-    return out
+    return _softmax(input.movedim(dim, -1)).movedim(-1, dim).contiguous()

@@ -5,9 +5,9 @@ import os
 import pytest
 import torch
 import torch.nn.functional as F
+from ops.oracle import as_tuple, check, randn
 
 from ops import oracle
-from ops.oracle import as_tuple, check, randn
 
 INF, NAN = torch.inf, torch.nan
 
@@ -94,11 +94,14 @@ def test_nan_and_infinities(ops, dtype, device, name):
         for row, special in enumerate([NAN, INF, -INF]):
             x[row, 0], x[row + 3, cols // 2], x[row + 6, -1] = special, special, special
         x[9], x[10, :-1] = -INF, -INF
-        # In float64, since PyTorch's CPU kernel for narrower types makes gelu(inf) NaN.
-        expected = as_tuple(oracle.function(name)(*ARGUMENTS[name](x.double())))
-        for ours, theirs in zip(as_tuple(getattr(ops, name)(*ARGUMENTS[name](x))), expected, strict=True):
+        # On the CPU and in float64, as PyTorch's faster kernels disagree with its own formulas:
+        # some make gelu(inf) NaN, and some all of rms_norm's row if it holds an infinity.
+        expected = as_tuple(oracle.function(name)(*ARGUMENTS[name](x.cpu().double())))
+        for ours, theirs in zip(
+            as_tuple(getattr(ops, name)(*ARGUMENTS[name](x))), expected, strict=True
+        ):
             for kind in torch.isnan, torch.isposinf, torch.isneginf:
-                assert torch.equal(kind(ours), kind(theirs)), (cols, kind.__name__)
+                assert torch.equal(kind(ours).cpu(), kind(theirs)), (cols, kind.__name__)
 
 
 def test_softmax_of_rows_masked_with_the_lowest_number(ops, dtype, device):

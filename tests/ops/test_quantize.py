@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-
 from ops.oracle import WIDTHS, assert_as_exact, randn, rows_for
 
 FP8 = torch.float8_e4m3fn

@@ -16,7 +16,11 @@ def samples(device, grad):
         return torch.randn(shape, device=device, requires_grad=grad)
 
     x, y, w, b = tensor(6, 16), tensor(6, 16), tensor(16), tensor(16)
-    q, k, table = tensor(2, 5, 4, 16).transpose(1, 2), tensor(2, 2, 5, 16), tensor(5, 16, grad=False)
+    q, k, table = (
+        tensor(2, 5, 4, 16).transpose(1, 2),
+        tensor(2, 2, 5, 16),
+        tensor(5, 16, grad=False),
+    )
     plain, target = x.detach(), torch.arange(6, device=device)
     codes, scale = (plain * 30).to(torch.int8), plain[:, 0].abs()
     return {
@@ -46,7 +50,11 @@ def everything(ops, arguments):
 
 
 def with_gradients(outputs, arguments):
-    leaves = [each for each in (*arguments["add_layer_norm"], *arguments["apply_rope"]) if torch.is_tensor(each) and each.requires_grad]
+    leaves = [
+        each
+        for each in (*arguments["add_layer_norm"], *arguments["apply_rope"])
+        if torch.is_tensor(each) and each.requires_grad
+    ]
     total = sum(each.square().sum() for each in outputs if each.requires_grad)
     return [*outputs, *torch.autograd.grad(total, leaves)]
 
@@ -114,7 +122,15 @@ def test_cuda_graph(ops):
 
 @pytest.mark.parametrize(
     "name",
-    ["gelu", "swiglu", "add", "softmax", "layer_norm", "cross_entropy", "scaled_dot_product_attention"],
+    [
+        "gelu",
+        "swiglu",
+        "add",
+        "softmax",
+        "layer_norm",
+        "cross_entropy",
+        "scaled_dot_product_attention",
+    ],
 )
 def test_autocast_gives_what_pytorch_does(ops, device, name):
     first, *rest = samples(device, grad=False)[name]

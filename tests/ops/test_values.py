@@ -2,10 +2,9 @@
 
 import pytest
 import torch
-
 from ops.oracle import WIDTHS, assert_as_exact, check, randn, rows_for
 
-SIZES = [(), (1,), (7,), (3, 1000), (8192,), (5, 7, 1001)]
+SIZES = [(3, 1000), (8192,), (5, 7, 1001)]
 TANH = {"approximate": "tanh"}
 
 
@@ -18,6 +17,18 @@ def like(dtype, device):
 def test_activations(ops, like, name, named):
     for shape in SIZES:
         check(ops, name, randn(*shape, like=like) * 3, **named)
+
+
+@pytest.mark.parametrize("name", ["gelu", "silu", "swiglu", "geglu", "add", "mul"])
+def test_tiny_tensors_give_what_large_ones_do(ops, like, name):
+    def results(part):
+        leaves = [each[part].requires_grad_() for each in inputs]
+        output = getattr(ops, name)(*leaves)
+        return output, *torch.autograd.grad(output, leaves, inputs[0][part])
+
+    inputs = [randn(9000, like=like) for _ in range(1 if name in ("gelu", "silu") else 2)]
+    for part in 0, slice(1), slice(7):
+        torch.testing.assert_close(results(part), [each[part] for each in results(...)])
 
 
 @pytest.mark.parametrize("narrow", [torch.float16, torch.bfloat16])
