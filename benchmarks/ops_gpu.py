@@ -26,36 +26,45 @@ from ops_cases import OTHERS, SHAPES, TABLE, cases, draw
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 HALF = {"device": "cuda", "dtype": torch.bfloat16}
+CALLS = 4  # In each graph.
 
 
-def graph_time(calls, quick):
-    """Microseconds for one of `calls`: the median of replays of a graph that holds them all."""
-    for call in calls:
+def graph_times(ways, quick):
+    """Microseconds for one call of each way, which is a list of calls.
+
+    Each list is captured in a graph. The graphs are replayed in turns, so that whatever slows the
+    device for a while slows them all, and each gets the median.
+    """
+    for call in itertools.chain(*ways.values()):
         call()
     if quick:
-        return 0.0
-    graph, repeats = torch.cuda.CUDAGraph(), max(1, 4 // len(calls))
-    graph.capture_begin()
-    try:
-        for call in calls * repeats:
+        return dict.fromkeys(ways, 0.0)
+    graphs, spans = {way: torch.cuda.CUDAGraph() for way in ways}, {way: [] for way in ways}
+    for way, calls in ways.items():
+        graphs[way].capture_begin()
+        for call in itertools.islice(itertools.cycle(calls), CALLS):
             call()
-    finally:
-        graph.capture_end()
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(8)]
-    graph.replay()
-    for event in events:
-        event.record()
-        graph.replay()
+        graphs[way].capture_end()
+    for _ in range(9):
+        for way, graph in graphs.items():
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            graph.replay()  # It keeps the device busy while the timed one is queued.
+            start.record()
+            graph.replay()
+            end.record()
+            spans[way].append((start, end))
     torch.cuda.synchronize()
-    spans = [start.elapsed_time(end) for start, end in itertools.pairwise(events)]
-    return statistics.median(spans) * 1000 / len(calls) / repeats
+    return {
+        way: statistics.median(start.elapsed_time(end) for start, end in pairs) * 1000 / CALLS
+        for way, pairs in spans.items()
+    }
 
 
-def kernel_time(calls, quick):
+def kernel_time(calls):
     """For a peer that waits for the device, and so cannot be captured: its kernels' time alone."""
-    graph_time(calls, quick=True)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        graph_time(calls * 3, quick=True)
+        for call in calls * 3:
+            call()
         torch.cuda.synchronize()
     return sum(event.self_device_time_total for event in profile.key_averages()) / len(calls) / 3
 
@@ -86,34 +95,42 @@ def rows(ops, quick, name, height, cols):
     case = all_cases(ops)[name]
     ways = {"ours": case.ours, "eager": case.eager, "compile": compiled(case.eager)}
     ways |= {"liger": case.liger} if case.liger else {}
+    loss = name == "cross_entropy"
+    # Enough sets of inputs that none is still in the L2 cache when its turn comes again.
+    count = 1 if quick else max(1, 2**27 // (height * cols))
     for direction, passes in ("forward", case.forward), ("backward", case.backward):
-        times, refusals = {}, {}
+        calls, refusals = {}, {}
         for way, function in ways.items() if passes else ():
-            # Enough sets of inputs that none is still in the L2 cache when its turn comes again.
-            count = 1 if quick else max(1, 2**27 // (height * cols))
             sets = [[draw(c, height, cols, "cuda") for c in case.inputs] for _ in range(count)]
-            loss = name == "cross_entropy"
             try:
-                calls = [
+                made = [
                     functools.partial(function, *inputs)
                     if direction == "forward"
                     else backward_call(function, inputs, case.inputs, loss)
                     for inputs in sets
                 ]
-                times[way] = (kernel_time if loss and way == "liger" else graph_time)(calls, quick)
+                made[0]()
+                calls[way] = [] if quick else made  # Many processes compile at once: save memory.
             except RuntimeError as error:
                 if way != "liger":
                     raise
                 refusals[way] = str(error)[:100]
-        if times:
+        times = {"liger": kernel_time(calls.pop("liger"))} if loss and calls.get("liger") else {}
+        if calls:
+            times |= graph_times(calls, quick)
             facts = {"bytes": passes * 2 * height * cols, "us": times, "refused": refusals}
             yield {"part": direction, "name": name, "shape": [height, cols], **facts}
 
 
 def streaming(ops, quick):
     x, out = torch.randn(2, 2**28, **HALF)
-    times = {"eager": graph_time([lambda: torch.neg(x, out=out)], quick)}
+    times = graph_times({"eager": [lambda: torch.neg(x, out=out)]}, quick)
     yield {"part": "streaming", "bytes": 2**30, "us": times}
+
+
+def torch_attention(backend, *inputs, **named):
+    with sdpa_kernel(backend):
+        return F.scaled_dot_product_attention(*inputs, **named)
 
 
 def attention(ops, quick):
@@ -126,11 +143,11 @@ def attention(ops, quick):
         inputs = inputs, *torch.randn(2, batch, shared, keys, dim, **HALF)
         named = {"is_causal": bool(causal), "enable_gqa": shared < 32}
         ours = functools.partial(ops.scaled_dot_product_attention, *inputs, **named)
-        times = {"ours": graph_time([ours], quick)}
-        for way, backend in backends.items():
-            with sdpa_kernel(backend):
-                theirs = functools.partial(F.scaled_dot_product_attention, *inputs, **named)
-                times[way] = graph_time([theirs], quick)
+        theirs = {
+            way: [functools.partial(torch_attention, backend, *inputs, **named)]
+            for way, backend in backends.items()
+        }
+        times = graph_times({"ours": [ours], **theirs}, quick)
         shape = [batch, 32, shared, queries, keys, dim]
         yield {
             "part": "attention",
@@ -149,7 +166,7 @@ def gemm(ops, quick):
         a, b = (torch.randint(-128, 128, (r, k), device="cuda", dtype=torch.int8) for r in (m, n))
         inputs = a, b, torch.rand(m, 1, device="cuda"), torch.rand(n, device="cuda")
         ways = {"ours": ops.quantized_linear, "eager": int_mm, "compile": compiled(int_mm)}
-        times = {w: graph_time([functools.partial(f, *inputs)], quick) for w, f in ways.items()}
+        times = graph_times({w: [functools.partial(f, *inputs)] for w, f in ways.items()}, quick)
         yield {"part": "gemm", "name": "quantized_linear", "shape": [m, n, k], "us": times}
 
 
@@ -205,6 +222,7 @@ def work(site, tasks, barrier, turn, results):
                 yield {"part": "failure", "name": f"{function.__name__}{arguments}"}
                 traceback.print_exc(limit=-4)
             torch.cuda.empty_cache()
+            time.sleep(0.1)  # Timings taken straight after memory is freed are up to 10% slow.
 
     list(measure(quick=True))
     barrier.wait()

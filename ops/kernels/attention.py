@@ -23,6 +23,16 @@ def _read_by_descriptor(source, start, ROWS: tl.constexpr, DIM: tl.constexpr, ED
 
 
 @triton.jit
+def _product(left, right):
+    """In fp32. A few rows are summed pairwise, which loses less than a dot's running sum."""
+    if left.shape[0] <= 4:
+        result = tl.sum(left[:, :, None] * right[None, :, :], axis=1)
+    else:
+        result = tl.dot(left, right, input_precision="ieee")
+    return result
+
+
+@triton.jit
 def _absorb(
     state, query, keys, values, first, last, limit, scale,
     READ: tl.constexpr, BLOCK_N: tl.constexpr, EDGE: tl.constexpr,
@@ -32,7 +42,7 @@ def _absorb(
     DIM: tl.constexpr = query.shape[1]
     for start in range(first, last, BLOCK_N):
         key = READ(keys, start, BLOCK_N, DIM, EDGE)
-        scores = tl.dot(query, key.T, input_precision="ieee")
+        scores = _product(query, key.T) if key.dtype == tl.float32 else tl.dot(query, key.T)
         if EDGE:
             seen = start + tl.arange(0, BLOCK_N)[None, :] < limit[:, None]
             scores = tl.where(seen, scores * scale, NOTHING)
@@ -46,7 +56,7 @@ def _absorb(
         value = READ(values, start, BLOCK_N, DIM, EDGE)
         if value.dtype == tl.float32:
             # One running sum over all the keys would lose more than fp32 can spare.
-            total = tl.fma(total, decay[:, None], tl.dot(powers, value, input_precision="ieee"))
+            total = tl.fma(total, decay[:, None], _product(powers, value))
         else:
             total = tl.dot(powers.to(value.dtype), value, total * decay[:, None])
         top = raised
