@@ -1,5 +1,6 @@
 """Cross entropy. The forward reads the logits once and keeps two numbers for each row."""
 
+from math import isnan
 from typing import Any
 
 import torch
@@ -26,8 +27,6 @@ def _run(
     dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     rows, cols = x.shape
-    if x.is_cpu and target.is_cpu:
-        _check_targets(target, cols, ignore_index)
     reduced, has_weight = reduction != "none", weight is not None
     saved = x.new_empty(1 + 2 * rows, dtype=float32)
     losses = saved.new_empty(2 * rows + 16 if reduced else rows)
@@ -37,15 +36,18 @@ def _run(
     )  # fmt: skip
     if not rows:
         losses.zero_(), saved.zero_()  # No program ran.
-    if not reduced:
-        return losses.to(dtype), saved
-    loss = x.new_empty((), dtype=dtype)
-    _reduce(losses, saved, loss, reduction == "mean")
+    if reduced:
+        loss = x.new_empty((), dtype=dtype)
+        _reduce(losses, saved, loss, reduction == "mean")
+    else:
+        loss = losses.to(dtype)
+    if x.is_cpu and isnan(loss if reduced else loss.sum()):
+        _check_targets(target, cols, ignore_index)
     return loss, saved
 
 
 def _check_targets(target: Tensor, classes: int, ignore_index: int) -> None:
-    """On a GPU this would wait for the device, so there the row's loss is NaN instead."""
+    """A class that does not exist makes its loss NaN. On a GPU, looking would mean waiting."""
     wrong = target[((target < 0) | (target >= classes)) & (target != ignore_index)]
     if wrong.numel():
         raise IndexError(f"cross_entropy: target {int(wrong[0])} is not one of {classes} classes")

@@ -116,7 +116,7 @@ _add_kernel, _mul_kernel = KERNELS["add"], KERNELS["mul"]
 
 
 def _direct(lhs: Tensor, rhs: Tensor) -> bool:
-    return (  # type: ignore[no-any-return]
+    return (
         type(lhs) is Tensor is type(rhs)
         and not (watched() or lhs.requires_grad or rhs.requires_grad)
         and lhs.shape == rhs.shape

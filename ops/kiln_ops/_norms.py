@@ -125,7 +125,7 @@ def _width(name: str, x: Tensor, normalized: Shape, weight: Any, bias: Any) -> i
         raise wrong_shape(name, "weight", weight, shape)
     if bias is not None and bias.shape != shape:
         raise wrong_shape(name, "bias", bias, shape)
-    return prod(shape)  # type: ignore[arg-type]
+    return prod(shape)
 
 
 def _autocast(function: Function, tensors: tuple[Any, ...], cols: int, eps: float) -> Any:

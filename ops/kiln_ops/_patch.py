@@ -48,7 +48,7 @@ def patch(model: nn.Module) -> dict[str, list[str]]:
 
 
 def _part(module: nn.Module) -> str | None:
-    """ "MLP" for a LlamaMLP. A subclass or a namesake may compute anything, so it is left alone."""
+    """MLP for a LlamaMLP, and so on. A subclass may compute anything, so it is left alone."""
     kind = type(module)
     for family in _FAMILIES:
         if kind.__module__ == "transformers.models.{0}.modeling_{0}".format(family.lower()):

@@ -1,5 +1,7 @@
 """Modules for the operators. Those with a namesake in `torch.nn` are its subclasses."""
 
+# mypy: allow-subclassing-any
+
 import torch
 from torch import Tensor, nn
 

@@ -204,3 +204,16 @@ def test_it_needs_neither_triton_nor_kernelkiln(site):
         "print(kiln_ops.softmax(torch.ones(2), 0).tolist())"
     )
     assert run_python("-c", script, env={"PYTHONPATH": str(site)}).stdout.strip() == "[0.5, 0.5]"
+
+
+def test_second_derivatives_of_the_linear_operators(ops):
+    q, k, cos, sin = samples("cpu", grad=True)["apply_rope"]
+
+    def second(library):
+        turned = library("apply_rope")(q, k, cos, sin)[0]
+        total = library("mul")(library("add")(turned, q, alpha=3), turned).sum()
+        (first,) = torch.autograd.grad(total, q, create_graph=True)
+        return torch.autograd.grad(first.square().sum(), q)
+
+    found, expected = second(lambda name: getattr(ops, name)), second(oracle.function)
+    torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-3)
