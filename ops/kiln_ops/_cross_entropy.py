@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, float32
 
-from ._operator import KERNELS, autocast_dtype, autocasting, like, operator, wrong_shape
+from ._operator import KERNELS, allocator, autocast_dtype, autocasting, like, operator, wrong_shape
 
 _kernel, _reduce = KERNELS["cross_entropy"], KERNELS["reduce_losses"]
 _backward_kernel = KERNELS["cross_entropy_backward"]
@@ -28,8 +28,9 @@ def _run(
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     rows, cols = x.shape
     reduced, has_weight = reduction != "none", weight is not None
-    saved = x.new_empty(1 + 2 * rows, dtype=float32)
-    losses = saved.new_empty(2 * rows + 16 if reduced else rows)
+    allocate = allocator(x)
+    saved = allocate((1 + 2 * rows,), (1,), float32)
+    losses = allocate((2 * rows + 16 if reduced else rows,), (1,), float32)
     _kernel(
         x.contiguous(), target.contiguous(), weight.contiguous() if has_weight else saved, saved,
         losses, rows, cols, ignore_index, smoothing, has_weight, reduced,
@@ -37,7 +38,7 @@ def _run(
     if not rows:
         losses.zero_(), saved.zero_()  # No program ran.
     if reduced:
-        loss = x.new_empty((), dtype=dtype)
+        loss = allocate((), (), dtype)
         _reduce(losses, saved, loss, reduction == "mean")
     else:
         loss = losses.to(dtype)

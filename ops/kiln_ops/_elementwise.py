@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor, empty_like
+from torch import Tensor
 
 from ._operator import (
     KERNELS,
@@ -103,24 +103,21 @@ def _mul_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]
 _add = _binary("add", "(Tensor lhs, Tensor rhs, float alpha) -> Tensor", _save_alpha, _add_backward)
 _mul = _binary("mul", "(Tensor lhs, Tensor rhs) -> Tensor", save_inputs, _mul_backward)
 _silu, _swiglu = _unary("silu"), _gated("swiglu")
-_GELU = {"none": (KERNELS["gelu"], _unary("gelu"))}
-_GELU["tanh"] = KERNELS["gelu_tanh"], _unary("gelu_tanh")
-_GEGLU = {"none": (KERNELS["geglu"], _gated("geglu"))}
-_GEGLU["tanh"] = KERNELS["geglu_tanh"], _gated("geglu_tanh")
-_silu_kernel, _swiglu_kernel = KERNELS["silu"], KERNELS["swiglu"]
-_add_kernel, _mul_kernel = KERNELS["add"], KERNELS["mul"]
+_GELU = {"none": (KERNELS["gelu"].apply, _unary("gelu"))}
+_GELU["tanh"] = KERNELS["gelu_tanh"].apply, _unary("gelu_tanh")
+_GEGLU = {"none": (KERNELS["geglu"].apply, _gated("geglu"))}
+_GEGLU["tanh"] = KERNELS["geglu_tanh"].apply, _gated("geglu_tanh")
+_silu_kernel, _swiglu_kernel = KERNELS["silu"].apply, KERNELS["swiglu"].apply
+_add_kernel, _mul_kernel = KERNELS["add"].apply, KERNELS["mul"].apply
 
 # On a small tensor, each call in Python shows beside PyTorch's time. So these functions try their
-# kernel at once. It refuses what needs more care, such as strides or autocast's mixed
-# dtypes, and the general way then serves the call or raises again.
+# kernel at once. It refuses what needs more care, such as autocast's mixed dtypes,
+# and the general way then serves the call or raises again.
 
 
 def _direct(lhs: Tensor, rhs: Tensor) -> bool:
-    return (
-        type(lhs) is Tensor is type(rhs)
-        and not (watched() or lhs.requires_grad or rhs.requires_grad)
-        and lhs.shape == rhs.shape
-    )
+    plain = type(lhs) is Tensor is type(rhs)
+    return plain and not (watched() or lhs.requires_grad or rhs.requires_grad)
 
 
 def _unknown_approximation(approximate: str) -> ValueError:
@@ -133,8 +130,7 @@ def gelu(input: Tensor, approximate: str = "none") -> Tensor:
         raise _unknown_approximation(approximate)
     if not (watched() or type(input) is not Tensor or input.requires_grad):
         try:
-            _GELU[approximate][0](input, out := empty_like(input), input.numel())
-            return out
+            return _GELU[approximate][0](input)
         except REFUSALS:
             pass
     return _GELU[approximate][1](input)
@@ -147,8 +143,7 @@ def silu(input: Tensor, inplace: bool = False) -> Tensor:
         return input.copy_(_silu(input.clone() if input.requires_grad else input))
     if not (watched() or type(input) is not Tensor or input.requires_grad):
         try:
-            _silu_kernel(input, out := empty_like(input), input.numel())
-            return out
+            return _silu_kernel(input)
         except REFUSALS:
             pass
     return _silu(input)
@@ -158,8 +153,7 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     """`silu(gate) * up`."""
     if _direct(gate, up):
         try:
-            _swiglu_kernel(gate, up, out := empty_like(gate), gate.numel())
-            return out
+            return _swiglu_kernel(gate, up)
         except REFUSALS:
             pass
     return _swiglu(gate, up)
@@ -171,8 +165,7 @@ def geglu(gate: Tensor, up: Tensor, approximate: str = "none") -> Tensor:
         raise _unknown_approximation(approximate)
     if _direct(gate, up):
         try:
-            _GEGLU[approximate][0](gate, up, out := empty_like(gate), gate.numel())
-            return out
+            return _GEGLU[approximate][0](gate, up)
         except REFUSALS:
             pass
     return _GEGLU[approximate][1](gate, up)
@@ -182,8 +175,7 @@ def add(input: Tensor, other: Tensor, *, alpha: float = 1.0) -> Tensor:
     """`input + alpha * other`, without broadcasting."""
     if _direct(input, other):
         try:
-            _add_kernel(input, other, out := empty_like(input), input.numel(), alpha)
-            return out
+            return _add_kernel(input, other, alpha)
         except REFUSALS:
             pass
     return _add(input, other, alpha)
@@ -193,8 +185,7 @@ def mul(input: Tensor, other: Tensor) -> Tensor:
     """`input * other`, without broadcasting."""
     if _direct(input, other):
         try:
-            _mul_kernel(input, other, out := empty_like(input), input.numel())
-            return out
+            return _mul_kernel(input, other)
         except REFUSALS:
             pass
     return _mul(input, other)

@@ -19,6 +19,7 @@ KERNELS = load()
 # What a kernel raises for a tensor that it cannot take. A meta tensor gives the second.
 REFUSALS = (ValueError, RuntimeError)
 PLAIN = (Tensor, torch.nn.Parameter)
+_guards = torch._C._dynamo.guards
 autocasting = torch._C._is_any_autocast_enabled
 
 _NAMESPACE = __name__.rpartition(".")[0].replace(".", "_")
@@ -98,6 +99,18 @@ def _refuse_tangents(name: str, tensors: tuple[Tensor | None, ...]) -> None:
 def like(tensor: Tensor, *_: object) -> Tensor:
     """A new contiguous tensor. It is also the `fake` of operators that return one such."""
     return torch.empty_like(tensor, memory_format=torch.contiguous_format)
+
+
+def allocator(tensor: Tensor) -> Function:
+    """`allocate(shape, strides, dtype)` on the tensor's device, for several small buffers.
+
+    Inductor's own allocators take under half the time of `new_empty`, on the current device.
+    """
+    if tensor.is_cpu:
+        return _guards._empty_strided_cpu  # type: ignore[no-any-return]
+    if tensor.is_cuda and tensor.get_device() == torch._C._cuda_getDevice():
+        return _guards._empty_strided_cuda  # type: ignore[no-any-return]
+    return lambda shape, strides, dtype: tensor.new_empty_strided(shape, strides, dtype=dtype)
 
 
 def save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor, empty_like
+from torch import Tensor
 
 from ._operator import KERNELS, REFUSALS, autocast_dtype, autocasting, cast, like, operator, watched
 
@@ -47,11 +47,9 @@ def softmax(
     usual = dim == -1 and dtype is None and type(input) is Tensor
     if usual and not (watched() or input.requires_grad or autocasting()):
         try:
-            cols = input.shape[-1]
-            _kernel(input, out := empty_like(input), input.numel() // cols, cols)
-            return out
-        except (*REFUSALS, IndexError, ZeroDivisionError):
-            pass  # It is strided, 0-d or empty.
+            return _kernel.apply(input)
+        except REFUSALS:
+            pass  # The general way serves a meta tensor, and raises again for the rest.
     if dtype is not None:
         input = input.to(dtype)
     elif autocasting() and not input.is_cpu and autocast_dtype(input):

@@ -1,5 +1,6 @@
 import json
 import platform
+import sys
 import zipfile
 
 import numpy as np
@@ -140,6 +141,23 @@ def test_the_starter_project_and_the_shape_helpers(starter):
         kernels.run_unary("softmax", x[:0].double())
     with pytest.raises(TypeError, match="expected a tensor, found list"):
         kernels.run_unary("softmax", [1.0])
+
+
+def test_apply_allocates_alike_on_the_quick_way_and_the_general_one(starter):
+    add = import_wheel(starter).load()["add"]
+    for shape in (), (7,), (1, 5), (2, 1, 3, 4, 5), (2, 1, 3, 2, 1, 4):
+        x, y = torch.randn(shape), torch.nn.Parameter(torch.randn(shape))
+        before, out = sys.getrefcount(x), add.apply(x, y)
+        assert (type(out), out.stride()) == (torch.Tensor, x.stride())
+        assert torch.equal(out, x + y)
+        assert (sys.getrefcount(x), sys.getrefcount(out)) == (before, sys.getrefcount(x))
+    with pytest.raises(ValueError, match=r"shapes \(2, 3\) and \(3, 2\) differ"):
+        add.apply(torch.ones(2, 3), torch.ones(3, 2))
+    with pytest.raises(ValueError, match="rhs must be fp32, but is fp16"):
+        add.apply(torch.ones(2), torch.ones(2).half())
+    for arguments in (), (x,), (x, x, 1, 2):
+        with pytest.raises(TypeError, match="is not of the form"):
+            add.apply(*arguments)
 
 
 def test_init_overwrites_nothing(tmp_path):

@@ -17,10 +17,11 @@ def _library(value: object) -> str:
     return next((name for name in names if name in ("torch", "numpy", "cupy")), "")
 
 
-def adapt(value: Any) -> tuple[Any, Any, Any]:
+def adapt(value: Any) -> tuple[Any, ...]:
     """For one type: DLPack's C interface, an exporter, and a getter of the current stream.
 
     The last two serve where the first is missing. A type with no exporter is not a tensor.
+    For torch's plain tensors, `quick_allocators` follows.
     """
     if not hasattr(type(value), "__dlpack__"):
         return None, None, None
@@ -29,8 +30,10 @@ def adapt(value: Any) -> tuple[Any, Any, Any]:
         exchange = None  # torch 2.10 has an integer there, from a draft of the interface
     library = _library(value)
     if library == "torch":
-        core = sys.modules["torch"]._C
-        return exchange, core._to_dlpack, getattr(core, "_cuda_getCurrentRawStream", None)
+        torch = sys.modules["torch"]
+        plain = type(value) in (torch.Tensor, torch.nn.Parameter)
+        stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+        return exchange, torch._C._to_dlpack, stream, *([quick_allocators()] if plain else [])
     if library == "cupy":
         current = sys.modules["cupy"].cuda.get_current_stream
         return exchange, lambda array: array.__dlpack__(stream=-1), lambda index: current(index).ptr
@@ -41,6 +44,19 @@ def adapt(value: Any) -> tuple[Any, Any, Any]:
     except TypeError:
         export = operator.methodcaller("__dlpack__")
     return exchange, export, None
+
+
+def quick_allocators() -> dict[int, tuple[Any, Any]]:
+    """By DLPack device type: torch's `allocate(shape, strides, dtype)`, and the device it uses.
+
+    Inductor's generated code allocates through these. They skip the dispatcher, which is half the
+    cost of `empty_like`. They are not public, so a torch that lacks them gets the general way.
+    """
+    core = sys.modules["torch"]._C
+    guards = getattr(getattr(core, "_dynamo", None), "guards", None)
+    gpu = getattr(guards, "_empty_strided_cuda", None), getattr(core, "_cuda_getDevice", None)
+    pairs = {1: (getattr(guards, "_empty_strided_cpu", None), int), 2: gpu, 10: gpu}
+    return {device_type: pair for device_type, pair in pairs.items() if all(pair)}
 
 
 def contiguous(tensor: Any) -> Any:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from . import _frameworks, _launcher, _refusals, _tables, _types  # noqa: F401
+from . import _frameworks, _launcher, _refusals, _tables, _types
 from ._devices import Device
 
 
@@ -71,6 +72,26 @@ class Kernel(_launcher.Launcher):
         if set(rest) != set(named):
             raise TypeError(f"{self!r} got {len(positional)} arguments and {', '.join(named)}")
         return (*positional, *(named[name] for name in rest))
+
+    def _apply(self, arguments: tuple[Any, ...]) -> Any:
+        """`apply`, for all that native/outputs.c leaves."""
+        kinds = "".join(map(_types.kind, self._parameters.values()))
+        count, sizes = len(kinds) - len(kinds.lstrip("t")) - 1, len(kinds) - len(arguments) - 1
+        if not 0 < count <= len(arguments) or sizes not in (1, 2):
+            raise TypeError(
+                f"{self!r} with {len(arguments)} arguments is not of the form (inputs..., out, "
+                "size or rows and cols, scalars...)"
+            )
+        inputs = [_frameworks.contiguous(each) for each in arguments[:count]]
+        shape, *others = (tuple(each.shape) for each in inputs)
+        for other in others:
+            if other != shape:
+                raise ValueError(f"{self._name}: the shapes {shape} and {other} differ")
+        *leading, cols = shape or (1,)
+        size = (math.prod(leading), cols) if sizes == 2 else (math.prod(shape),)
+        out = _frameworks.empty_like(inputs[0])
+        self(*inputs, out, *size, *arguments[count:])
+        return out
 
     def _plan(
         self, code: int, device_type: int, index: int, arguments: tuple[Any, ...]

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from . import _frameworks, _refusals, _types
+from . import _refusals, _types
 from ._kernel import Kernel
 from ._manifest import Manifest
 
@@ -85,18 +84,8 @@ class Kernels(Mapping[str, Kernel]):
 
         The last axis gives `cols`. An input that is not contiguous is copied first.
         """
-        return self._run_rows(self[name], _frameworks.contiguous(x))
+        return self[name].apply(x)
 
     def run_binary(self, name: str, lhs: Any, rhs: Any) -> Any:
         """As `run_unary`, for a kernel of the form (lhs, rhs, out, rows, cols)."""
-        kernel, lhs, rhs = self[name], _frameworks.contiguous(lhs), _frameworks.contiguous(rhs)
-        if tuple(lhs.shape) != tuple(rhs.shape):
-            raise ValueError(f"{name}: the shapes {tuple(lhs.shape)} and {tuple(rhs.shape)} differ")
-        return self._run_rows(kernel, lhs, rhs)
-
-    @staticmethod
-    def _run_rows(kernel: Kernel, *inputs: Any) -> Any:
-        *leading, cols = inputs[0].shape or (1,)
-        out = _frameworks.empty_like(inputs[0])
-        kernel(*inputs, out, math.prod(leading), cols)
-        return out
+        return self[name].apply(lhs, rhs)

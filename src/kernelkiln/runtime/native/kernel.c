@@ -1,5 +1,5 @@
 /* The callable type. A call that has been seen before runs no Python; `Kernel` in ../_kernel.py
- * supplies the rest through `_plan`, `_form`, `_bind` and `_refuse`. */
+ * supplies the rest through `_plan`, `_form`, `_bind`, `_apply` and `_refuse`. */
 #include "launcher.h"
 
 #include <string.h>
@@ -216,6 +216,25 @@ static PyObject *launch(PyObject *self, PyObject *const *objects, Py_ssize_t cou
   return run((Kernel *)self, objects + 1, count - 1, objects[0]);
 }
 
+static PyObject *apply(PyObject *object, PyObject *const *given, Py_ssize_t count) {
+  Kernel *self = (Kernel *)object;
+  int inputs = -1;
+  while (inputs + 1 < self->count && self->kinds[inputs + 1] == 't') inputs++;
+  const int sizes = self->count - count - 1;
+  PyObject *objects[KK_MAX_ARGUMENTS];
+  int made = inputs > 0 && count >= inputs && (sizes == 1 || sizes == 2)
+                 ? kk_make_output(given, inputs, sizes, objects + inputs)
+                 : 0;
+  if (made <= 0)
+    return made ? NULL : PyObject_CallMethod(object, "_apply", "(N)", as_tuple(given, count));
+  for (int i = 0; i < count; i++) objects[i < inputs ? i : i + 1 + sizes] = given[i];
+  PyObject *done = run(self, objects, self->count, NULL);
+  for (int i = 1; i <= sizes; i++) Py_DECREF(objects[inputs + i]);
+  if (!done) Py_CLEAR(objects[inputs]);
+  Py_XDECREF(done);
+  return objects[inputs];
+}
+
 static int initialise(PyObject *object, PyObject *positional, PyObject *keywords) {
   Kernel *self = (Kernel *)object;
   PyObject *kinds;
@@ -247,6 +266,8 @@ static void deallocate(PyObject *object) {
 
 static PyMethodDef methods[] = {
     {"_launch", (PyCFunction)(void (*)(void))launch, METH_FASTCALL, "_launch(grid, *arguments)"},
+    {"apply", (PyCFunction)(void (*)(void))apply, METH_FASTCALL,
+     "apply(*inputs, *scalars): call the kernel with a new output and its size, and return that."},
     {NULL, NULL, 0, NULL}};
 
 static PyType_Slot slots[] = {{Py_tp_new, PyType_GenericNew}, {Py_tp_init, initialise},

@@ -18,6 +18,7 @@ typedef struct {
   PyObject *type;
   const dl_exchange *exchange; /* the C interface, or NULL: then these two callables serve */
   PyObject *export, *stream;   /* object -> capsule; device index -> stream */
+  PyObject *allocators;        /* `quick_allocators` of ../_frameworks.py, or NULL */
 } kk_framework;
 
 /* One argument of a call, decoded. */
@@ -88,6 +89,10 @@ int kk_choose(const kk_instruction *program, size_t length, const kk_argument *a
 /* pack.c */
 int kk_start(const kk_device *device, kk_kernel *kernel, const kk_slot *slots, int count,
              const kk_argument *arguments, const kk_argument *lead, const int64_t grid[3]);
+
+/* outputs.c. Puts a new tensor in `made`, then its element count (`sizes` is 1) or its rows and
+ * columns (2). Returns 1, or 0 if these inputs need the general way, or -1 with an error set. */
+int kk_make_output(PyObject *const *inputs, int count, int sizes, PyObject **made);
 
 /* kernel.c */
 extern PyType_Spec kk_kernel_spec;

@@ -11,8 +11,10 @@ typedef struct known {
 static known *known_types;
 
 static int learn(PyObject *answer, kk_framework *framework) {
-  PyObject *exchange, *export, *stream;
-  if (!PyArg_ParseTuple(answer, "OOO", &exchange, &export, &stream)) return -1;
+  PyObject *exchange, *export, *stream, *allocators = NULL;
+  if (!PyArg_ParseTuple(answer, "OOO|O!", &exchange, &export, &stream, &PyDict_Type, &allocators))
+    return -1;
+  framework->allocators = Py_XNewRef(allocators);
   if (exchange != Py_None) {
     const dl_exchange *api = PyCapsule_GetPointer(exchange, "dlpack_exchange_api");
     if (!api) return -1;

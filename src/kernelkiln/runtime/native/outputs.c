@@ -1,0 +1,69 @@
+/* `Kernel.apply`: allocates a result like the inputs, with no Python between that and the launch.
+ * It takes only the commonest case, and leaves the rest, errors included, to ../_kernel.py. */
+#include "launcher.h"
+
+#include <string.h>
+
+/* Whether all are contiguous tensors of the first's shape, in a library with a quick allocator. */
+static int alike(PyObject *const *inputs, int count, kk_argument *first) {
+  kk_argument other;
+  kk_refusal refusal = {NULL, 0, 0};
+  for (int i = 0; i < count; i++) {
+    kk_argument *tensor = i ? &other : first;
+    tensor->capsule = NULL;
+    int failed = kk_read_tensor(inputs[i], 0, tensor, &refusal);
+    Py_XDECREF(tensor->capsule);
+    if (failed) return PyErr_Clear(), 0;
+    if (!tensor->framework->allocators || !tensor->contiguous || !tensor->elements ||
+        tensor->rank > KK_MAX_RANK || tensor->rank != first->rank ||
+        memcmp(tensor->shape, first->shape, tensor->rank * sizeof *tensor->shape))
+      return 0;
+  }
+  return 1;
+}
+
+/* The allocator for the tensor's device, borrowed. It serves only the current one. */
+static PyObject *allocator_for(const kk_argument *tensor) {
+  PyObject *type = PyLong_FromLong(tensor->device_type);
+  PyObject *pair = type ? PyDict_GetItem(tensor->framework->allocators, type) : NULL;
+  Py_XDECREF(type);
+  PyObject *current = pair ? PyObject_CallNoArgs(PyTuple_GetItem(pair, 1)) : NULL;
+  int is_current = current && PyLong_AsLong(current) == tensor->device_index;
+  Py_XDECREF(current);
+  return is_current ? PyTuple_GetItem(pair, 0) : NULL;
+}
+
+static int set_item(PyObject *tuple, int index, int64_t value) {
+  PyObject *number = PyLong_FromLongLong(value);
+  return number ? PyTuple_SetItem(tuple, index, number) : -1;
+}
+
+static PyObject *allocate(PyObject *allocator, PyObject *like, const kk_argument *tensor) {
+  static PyObject *name;
+  if (!name && !(name = PyUnicode_InternFromString("dtype"))) return NULL;
+  PyObject *shape = PyTuple_New(tensor->rank), *strides = PyTuple_New(tensor->rank);
+  PyObject *dtype = shape && strides ? PyObject_GetAttr(like, name) : NULL, *out = NULL;
+  int failed = !dtype;
+  for (int64_t axis = tensor->rank - 1, stride = 1; !failed && axis >= 0; axis--) {
+    failed = set_item(shape, axis, tensor->shape[axis]) || set_item(strides, axis, stride);
+    stride *= tensor->shape[axis];
+  }
+  if (!failed) out = PyObject_CallFunctionObjArgs(allocator, shape, strides, dtype, NULL);
+  Py_XDECREF(shape);
+  Py_XDECREF(strides);
+  Py_XDECREF(dtype);
+  return out;
+}
+
+int kk_make_output(PyObject *const *inputs, int count, int sizes, PyObject **made) {
+  kk_argument first;
+  PyObject *allocator = alike(inputs, count, &first) ? allocator_for(&first) : NULL;
+  if (!allocator) return PyErr_Occurred() ? -1 : 0;
+  int64_t cols = sizes == 2 && first.rank ? first.shape[first.rank - 1] : 1;
+  made[0] = allocate(allocator, inputs[0], &first);
+  made[1] = made[0] ? PyLong_FromLongLong(first.elements / cols) : NULL;
+  if (sizes == 2) made[2] = made[1] ? PyLong_FromLongLong(cols) : NULL;
+  if (made[sizes]) return 1;
+  for (int i = 0; i < sizes; i++) Py_XDECREF(made[i]);
+  return -1;
+}
