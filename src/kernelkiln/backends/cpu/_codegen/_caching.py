@@ -20,6 +20,8 @@ _STREAMING = 5
 # An output of this size would not stay in a last-level cache anyway.
 _UNCACHED_BYTES = 32 << 20
 _LEAST_STREAMED_TILE = 1024
+_SLOW_MATH = {f"math.{name}" for name in ("erf", "exp", "exp2", "log", "log2", "sin", "cos")}
+_SLOW_MATH.add("tt.extern_elementwise")
 
 
 def _step(b: Builder, pointer: Tile, bit: int, bits: int) -> Reg | None:
@@ -44,7 +46,16 @@ def prefetch_distance(b: Builder, op: Op, pointer: Tile) -> Reg | None:
         worthwhile = row >= 64 and 1 << len(axes[-2]) >= 4 * rows and along and along.number == size
         if stride and (hinted or (worthwhile and stride.number not in (0, row))):
             return b.op("mul", stride, rows)
+    elif len(axes) == 1 and size * result.size >= _LEAST_STREAMED_TILE and _is_slow_map(op):
+        along = _step(b, pointer, 0, axes[0].stop)
+        hinted = hinted or bool(along and along.number == size)
     return constant("i64", _AHEAD_BYTES) if hinted else None
+
+
+def _is_slow_map(load: Op) -> bool:
+    """Whether the loop around a load is so full of math that few loads are in flight at a time."""
+    names = {op.name for op in load.block.ops} if load.block else set()
+    return bool(names & _SLOW_MATH) and not names & {"tt.reduce", "tt.scan", "tt.dot"}
 
 
 def _asks_to_stream(store: Op) -> bool:
