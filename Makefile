@@ -26,9 +26,10 @@ lint: .venv/.tests
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# TARGETS="cpu cuda:sm_90" builds for fewer devices, which is quicker.
 ops: .venv/.tests
 	rm -rf ops/dist
-	$(BIN)/kernelkiln build ops
+	$(BIN)/kernelkiln build ops $(addprefix --target ,$(TARGETS))
 	$(PIP) --force-reinstall --no-deps ops/dist/*.whl
 
 $(BIN)/python:
