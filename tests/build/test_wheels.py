@@ -160,6 +160,13 @@ def test_apply_allocates_alike_on_the_quick_way_and_the_general_one(starter):
             add.apply(*arguments)
 
 
+def test_the_starter_project_can_be_tuned_as_it_is(tmp_path):
+    folder = kernelkiln.init_project(tmp_path / "new")
+    assert kernelkiln.tune(folder, device="cpu", dtypes=["fp32"]).file.exists()
+    with pytest.raises(kernelkiln.KilnError, match="candidates that matters on cpu"):
+        kernelkiln.tune(folder, kernels=["softmax"], device="cpu")
+
+
 def test_init_overwrites_nothing(tmp_path):
     (tmp_path / "pyproject.toml").write_text("mine")
     done = run_cli("init", tmp_path, check=False)

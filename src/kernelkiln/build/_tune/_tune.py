@@ -68,6 +68,8 @@ def tune(
             planner = Planner(narrowed, target, described)
             contests = [c for k in chosen for c in planner.contests(k, samples[k.name], dtypes)]
             notes += [*said, *planner.notes, *saved.drop_stale(narrowed, described)]
+            if not contests and not planner.notes:
+                notes.insert(0, f"no variant has a list of candidates that matters on {target}")
             name = bench.device()
             entries = [entry for contest in contests for entry in contest.entries]
             results = iter(compiler.compile(entries, jobs, progress=progress, keep_going=True))
@@ -82,7 +84,6 @@ def tune(
             resumed += race.resumed
     notes = list(dict.fromkeys(notes))
     if not variants:
-        notes = notes or [f"no variant has a list of candidates that matters on {target}"]
         raise KilnError("\n  ".join([f"{loaded.file}: nothing was tuned:", *notes]))
     seconds = time.perf_counter() - start
     return TuneResult(
