@@ -16,8 +16,8 @@ from torch.compiler import is_dynamo_compiling
 from ._kiln import load  # type: ignore[import-not-found]
 
 KERNELS = load()
-# What a kernel raises for a tensor that it cannot take. A meta tensor gives the second.
-REFUSALS = (ValueError, RuntimeError)
+# What a kernel raises for a tensor that it cannot take, and for a dtype that it lacks.
+REFUSALS = (ValueError, NotImplementedError)
 PLAIN = (Tensor, torch.nn.Parameter)
 _guards = torch._C._dynamo.guards
 autocasting = torch._C._is_any_autocast_enabled

@@ -102,6 +102,8 @@ def refusals():
     yield "scale", (x, x, 1, 8, 1), TypeError, r"takes 6 arguments \(x, out, .*but got 5"
     yield "scale", (x,) * 300, TypeError, "takes 6 arguments"
     yield "scale", (x, [0.0], 1, 8, 1, 1), TypeError, "out must be a tensor, but is list"
+    yield "scale", (x, torch.ones(8, device="meta"), 1, 8, 1, 1), ValueError, "out has no plain"
+    yield "scale", (torch.ones(8).to_sparse(), x, 1, 8, 1, 1), ValueError, "x has no plain memory"
     yield "scale", (x, half, 1, 8, 1, 1), ValueError, "out must be fp32, but is fp16"
     yield "scale", (double, x, 1, 8, 1, 1), ValueError, "x is fp64, out is fp32"
     yield "scale_fp16", (x, x, 1, 8, 1, 1), ValueError, "x must be fp16, but is fp32"
@@ -145,7 +147,10 @@ def test_other_misuse(kernels):
         kernels["scale"](x, x, 1, 8, 1, fatcor=1)
     with pytest.raises(TypeError, match="tuple of one to three integers"):
         kernels["spin"][4](x, 1)
-    with torch._subclasses.FakeTensorMode(), pytest.raises((ValueError, RuntimeError, BufferError)):
+    with (
+        torch._subclasses.FakeTensorMode(),
+        pytest.raises(ValueError, match="x has no plain memory"),
+    ):
         kernels["scale"](torch.ones(8), torch.ones(8), 1, 8, 1, 1)
 
 

@@ -94,7 +94,7 @@ class Refusal:
         return ValueError, f"{self.name} is read-only, and the kernel writes to it"
 
     def _for_no_data(self) -> tuple[type, str]:
-        return ValueError, f"{self.name} has no memory of its own: it is a fake or a wrapper"
+        return ValueError, f"{self.name} has no plain memory: it is meta, fake, sparse or a wrapper"
 
     def _for_descriptor(self) -> tuple[type, str]:
         return ValueError, (

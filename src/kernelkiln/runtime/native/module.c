@@ -72,6 +72,8 @@ static PyObject *describe(PyObject *module, PyObject *object) {
   kk_refusal refusal = {NULL, 0, 0};
   int failed = kk_read_tensor(object, 1, &tensor, &refusal);
   Py_XDECREF(tensor.capsule);
+  if (refusal.reason && !strcmp(refusal.reason, "no_data"))
+    return PyErr_Format(PyExc_ValueError, "a meta, fake or sparse tensor has no plain memory");
   if (failed) return refusal.reason ? Py_NewRef(Py_None) : NULL;
   return Py_BuildValue("iiiLKO", tensor.dtype, tensor.device_type, tensor.device_index,
                        (long long)tensor.elements, (unsigned long long)tensor.cell,

@@ -89,11 +89,13 @@ static void measure(const dl_tensor *tensor, kk_argument *out) {
   out->small = forwards && span * (tensor->bits / 8) <= INT32_MAX;
 }
 
-static int read_plain(PyObject *object, kk_argument *out) {
+static int read_plain(PyObject *object, kk_argument *out, kk_refusal *refusal) {
   dl_tensor tensor;
   out->read_only = out->nan_padding = 0;
   const dl_exchange *exchange = out->framework->exchange;
-  if (exchange ? exchange->view(object, &tensor) : export_tensor(object, out, &tensor)) return -1;
+  if (exchange && exchange->view(object, &tensor)) /* a meta or a sparse tensor */
+    return PyErr_Clear(), kk_refuse(refusal, "no_data", 0, 0);
+  if (!exchange && export_tensor(object, out, &tensor)) return -1;
   out->cell = (uintptr_t)tensor.data + tensor.byte_offset;
   out->dtype = tensor.lanes == 1 ? tensor.code << 8 | tensor.bits : 0xFFFF;
   int type = tensor.device_type;
@@ -142,7 +144,7 @@ static int read_descriptor(PyObject *object, kk_argument *out, kk_refusal *refus
 int kk_read_tensor(PyObject *object, int descriptor, kk_argument *out, kk_refusal *refusal) {
   out->framework = framework_of(object);
   if (!out->framework) return -1;
-  if (out->framework->export) return read_plain(object, out);
+  if (out->framework->export) return read_plain(object, out, refusal);
   if (descriptor && PyObject_HasAttrString(object, "block_shape"))
     return read_descriptor(object, out, refusal);
   return kk_refuse(refusal, "tensor", 0, 0);
