@@ -1,4 +1,5 @@
 import os
+import signal
 import tempfile
 
 import pytest
@@ -6,6 +7,9 @@ from hypothesis import settings
 
 # On a busy machine, OpenMP's spinning barrier waits out whole time slices.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+# Tests interrupt builds. A suite started in the background would hand them an ignored SIGINT.
+if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
