@@ -52,7 +52,7 @@ class Kernel(_launcher.Launcher):
         self._dtypes = dtypes
         self._written = written
         self._extents = extents or {}
-        kinds = "".join(map(_types.kind, parameters.values()))
+        self._kinds = kinds = "".join(map(_types.kind, parameters.values()))
         self._typed = [
             place
             for place, spelling in enumerate(parameters.values())
@@ -75,7 +75,7 @@ class Kernel(_launcher.Launcher):
 
     def _apply(self, arguments: tuple[Any, ...]) -> Any:
         """`apply`, for all that native/outputs.c leaves."""
-        kinds = "".join(map(_types.kind, self._parameters.values()))
+        kinds = self._kinds
         count, sizes = len(kinds) - len(kinds.lstrip("t")) - 1, len(kinds) - len(arguments) - 1
         if not 0 < count <= len(arguments) or sizes not in (1, 2):
             raise TypeError(
