@@ -27,6 +27,8 @@ from ops_cases import FEW_ROWS, OTHER_SHAPE, OTHERS, TABLE, cases, draw, shapes
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 HALF = {"device": "cuda", "dtype": torch.bfloat16}
+# The device waits so long for the host, which may take longer to launch a graph than that runs.
+HEAD_START_CYCLES = 400_000
 
 
 def graph_times(ways, quick, length=4):
@@ -48,7 +50,8 @@ def graph_times(ways, quick, length=4):
     for _ in range(9):
         for way, graph in graphs.items():
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-            graph.replay()  # It keeps the device busy while the timed one is queued.
+            torch.cuda._sleep(HEAD_START_CYCLES)
+            graph.replay()  # The timed replay then follows work of its own kind, with no gap.
             start.record()
             graph.replay()
             end.record()
