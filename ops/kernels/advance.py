@@ -8,10 +8,13 @@ from .overlap import wait_for_earlier_kernels
 
 @triton.jit
 def advance_sequences(
-    embeddings, hidden, tokens, steps, finished, ends, seen, table, lengths, positions, slots,
-    width, vocab, seen_width, table_width, page_bits, pad, BLOCK: tl.constexpr,
+    embeddings, hidden, tokens, recent, steps, finished, ends, seen, table, lengths, positions,
+    slots, width, vocab, seen_width, table_width, page_bits, pad, kept, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """Append each row's chosen token, or `pad` after an end token, and set up the next step."""
+    """Append each row's chosen token, or `pad` after an end token, and set up the next step.
+
+    `recent` holds the tokens of the last `kept` steps, which the host copies while others run.
+    """
     wait_for_earlier_kernels()
     row = tl.program_id(0).to(tl.int64)
     step, position, over = tl.load(steps + row), tl.load(lengths + row), tl.load(finished + row)
@@ -25,7 +28,7 @@ def advance_sequences(
         values = tl.load(embeddings + token * width + place, known & (place < width), 0.0)
         tl.store(hidden + row * width + place, values, mask=place < width)
     tl.debug_barrier()  # Every thread has read the counters that one of them now changes.
-    tl.store(tokens + row, token)
+    tl.store(recent + (step % kept) * tl.num_programs(0) + row, token)
     tl.store(seen + row * seen_width + token, 1, mask=known)
     tl.store(finished + row, over)
     tl.store(steps + row, step + 1)

@@ -47,7 +47,10 @@ def _row_totals(
     """Each row's max(x) and sum(exp(x - max(x))), and its sum(x) if there is `smoothing`."""
     T: tl.constexpr = x.dtype.element_ty
     if STEP:
-        rest_tops, rest_masses, rest_sums = scan(x, span, ROWS, HELD, STEP, FOLD, "")
+        if smoothing != 0:
+            rest_tops, rest_masses, rest_sums = scan(x, span, ROWS, HELD, STEP, FOLD, "", True)
+        else:
+            rest_tops, rest_masses, rest_sums = scan(x, span, ROWS, HELD, STEP, FOLD, "", False)
     values = widened(kept)
     tops = fold_maxima(values, FOLD)
     if STEP:
@@ -80,7 +83,7 @@ def cross_entropy(
     """
     wait_for_earlier_kernels()
     T: tl.constexpr = x.dtype.element_ty
-    FOLD: tl.constexpr = folding(T, num_warps, BLOCK, STEP)
+    FOLD: tl.constexpr = folding(T, num_warps, BLOCK, STEP, ROWS)
     row, span = locate(tl.program_id(0), rows, cols, ROWS, PHASES)
     if not SPLIT:
         places = held(span, 0, BLOCK, PIECES, PHASES, FOLD)
@@ -135,19 +138,20 @@ def reduce_losses(losses, saved, out, mean, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def _write_gradient(x, grad_x, where, value, row_facts, smoothing, floor):
-    label, top, log_mass, factor = row_facts
+def _write_gradient(x, grad_x, where, value, is_label, row_facts, smoothing, floor):
+    top, log_mass, factor = row_facts
     probability = exp(value.to(tl.float32) - top - log_mass, x.dtype.element_ty)
-    excess = probability - floor
-    write(grad_x, where, tl.where(where[2] == label, excess + smoothing - 1, excess) * factor)
+    excess = probability - tl.where(is_label, floor + (1 - smoothing), floor)
+    write(grad_x, where, excess * factor)
 
 
 @triton.jit(do_not_specialize=["rows", "cols"])
 def cross_entropy_backward(
-    grad, x, target, weight, saved, grad_x, rows, cols, ignore_index, smoothing, has_weight,
-    reduced, ROWS: tl.constexpr, BLOCK: tl.constexpr, PHASES: tl.constexpr = 1,
-    num_warps: tl.constexpr = 0,
+    grad, wide_grad, x, target, weight, saved, grad_x, rows, cols, ignore_index, smoothing,
+    has_weight, reduced, is_wide, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    PHASES: tl.constexpr = 1, num_warps: tl.constexpr = 0,
 ):  # fmt: skip
+    """The loss's gradient is `grad`, or `wide_grad` if it `is_wide`, that is, in fp32."""
     wait_for_earlier_kernels()
     FOLD: tl.constexpr = folding(x.dtype.element_ty, num_warps, BLOCK)
     blocks = tl.cdiv(cols // PHASES * PHASES, BLOCK).to(tl.int32)
@@ -157,12 +161,18 @@ def cross_entropy_backward(
     value = read(x, main)
     label, counted, _, worth = _labels(target, weight, row, rows, cols, ignore_index, has_weight)
     live = row < rows
-    incoming = tl.load(grad + row * (1 - reduced), mask=live, other=0.0)
+    at = row * (1 - reduced)
+    incoming = tl.load(grad + at, mask=live & (is_wide == 0), other=0.0).to(tl.float32)
+    incoming += tl.load(wide_grad + at, mask=live & (is_wide != 0), other=0.0)
     factor = tl.where(counted, divide(incoming * worth, tl.load(saved), x.dtype.element_ty), 0.0)
     top, log_mass = tl.load(saved + 1 + row, live, 0.0), tl.load(saved + 1 + rows + row, live, 0.0)
-    row_facts, floor = (label, top, log_mass, factor), smoothing / cols.to(tl.float32)
-    _write_gradient(x, grad_x, main, value, row_facts, smoothing, floor)
+    row_facts, floor = (top, log_mass, factor), smoothing / cols.to(tl.float32)
+    # Comparing in 32 bits takes half the instructions.
+    place = tl.minimum(tl.maximum(label - span[2] - block.to(tl.int64) * BLOCK, -1), BLOCK)
+    is_label = tl.arange(0, BLOCK)[None, :] == place.to(tl.int32)
+    _write_gradient(x, grad_x, main, value, is_label, row_facts, smoothing, floor)
     if PHASES > 1:  # noqa: SIM102 (the first test is settled while compiling)
         if block == 0:
             edge = rim(span, FOLD)
-            _write_gradient(x, grad_x, edge, read(x, edge), row_facts, smoothing, floor)
+            ends = read(x, edge)
+            _write_gradient(x, grad_x, edge, ends, edge[2] == label, row_facts, smoothing, floor)

@@ -19,6 +19,8 @@ def _for_block(BODY: tl.constexpr, arguments, size, KIND: tl.constexpr, BLOCK: t
     offsets = start + tl.arange(0, BLOCK)
     if start + BLOCK <= size:
         BODY(arguments, offsets, None, KIND)
+    elif size % 8 == 0:
+        BODY(arguments, offsets, offsets < size // 8 * 8, KIND)  # This shows that it is a multiple.
     else:
         BODY(arguments, offsets, offsets < size, KIND)
 
@@ -94,6 +96,12 @@ def _add(arguments, offsets, mask, KIND: tl.constexpr):
     tl.store(out + offsets, _read(lhs, offsets, mask) + alpha * _read(rhs, offsets, mask), mask)
 
 
+@triton.jit
+def _scale(arguments, offsets, mask, KIND: tl.constexpr):
+    x, factor, out = arguments
+    tl.store(out + offsets, _read(x, offsets, mask) * tl.load(factor), mask)
+
+
 @kernel
 def activation(x, out, size, KIND: tl.constexpr, BLOCK: tl.constexpr):
     _for_block(_activate, (x, out), size, KIND, BLOCK)
@@ -148,3 +156,8 @@ def add(lhs, rhs, out, size, alpha, BLOCK: tl.constexpr):
 @kernel
 def mul(lhs, rhs, out, size, BLOCK: tl.constexpr):
     _for_block(_gate, (lhs, rhs, out), size, "identity", BLOCK)
+
+
+@kernel
+def scale(x, factor, out, size, BLOCK: tl.constexpr):
+    _for_block(_scale, (x, factor, out), size, "scale", BLOCK)

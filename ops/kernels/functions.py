@@ -75,3 +75,14 @@ def gelu_tanh_slope(x, T: tl.constexpr):
     complement = tl.where(x > 0, odds * sigmoid, 1.0 - sigmoid)
     inner_slope = 1.5957691216057308 + 0.21406444881780073 * (x * x)
     return sigmoid + x * (sigmoid * complement) * inner_slope
+
+
+@triton.jit
+def inverse_root(x, T: tl.constexpr):
+    return tl.div_rn(1.0, tl.sqrt_rn(x)) if tl.float32 == T else tl.rsqrt(x)
+
+
+@triton.jit
+def average(total, count, T: tl.constexpr):
+    count = count.to(tl.float32)
+    return tl.div_rn(total, count) if tl.float32 == T else total / count

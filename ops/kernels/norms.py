@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from .functions import average, inverse_root
+from .norms_by_vector import normalize_by_vector
 from .overlap import wait_for_earlier_kernels
 from .rows import (
     AGAIN,
@@ -49,17 +51,6 @@ def centered(value, where, mean, CENTER: tl.constexpr):
     if CENTER:
         value = tl.where(where[3], value - mean, 0.0)
     return value
-
-
-@triton.jit
-def inverse_root(x, T: tl.constexpr):
-    return tl.div_rn(1.0, tl.sqrt_rn(x)) if tl.float32 == T else tl.rsqrt(x)
-
-
-@triton.jit
-def average(total, count, T: tl.constexpr):
-    count = count.to(tl.float32)
-    return tl.div_rn(total, count) if tl.float32 == T else total / count
 
 
 @triton.jit
@@ -146,7 +137,8 @@ def norm(
     x, residual, weight, bias, out, total, rows, cols, eps, offset, fused, has_weight, has_bias,
     CENTER: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, PIECES: tl.constexpr = 1,
     STEP: tl.constexpr = 0, PHASES: tl.constexpr = 1, TURNS: tl.constexpr = 1,
-    EARLY: tl.constexpr = False, AHEAD: tl.constexpr = 0, num_warps: tl.constexpr = 0,
+    EARLY: tl.constexpr = False, AHEAD: tl.constexpr = 0, VECTOR: tl.constexpr = False,
+    num_warps: tl.constexpr = 0,
 ):  # fmt: skip
     """An RMS norm multiplies by `weight + offset`.
 
@@ -155,18 +147,24 @@ def norm(
 
     Where few programs fit on a multiprocessor, memory idles while they compute. So a program can
     prefetch the row that lies AHEAD of its own, which is about the one that its successor gets.
+
+    With VECTOR, a program takes its ROWS one at a time, in vectors of BLOCK columns.
     """
     wait_for_earlier_kernels()
-    FOLD: tl.constexpr = folding(x.dtype.element_ty, num_warps, BLOCK, STEP)
     sources, affine = (x, residual, total, fused), (weight, bias, has_weight, has_bias)
     program = tl.program_id(0).to(tl.int64)
-    turns = tl.where(tl.num_programs(0) < rows, TURNS, 1) if TURNS > 1 else 1
-    first = program // PHASES * (PHASES * turns) + program % PHASES
-    span = locate(first, rows, cols, ROWS, PHASES)[1]
-    loaded = _all_parameters(affine, held(span, 0, BLOCK, PIECES, PHASES, FOLD), CENTER)
-    for turn in range(turns):
-        here = locate(first + turn * PHASES, rows, cols, ROWS, PHASES)[1]
-        _normalize(
-            sources, affine, loaded, out, here, (first + AHEAD, rows), eps, offset,
-            CENTER, BLOCK, PIECES, STEP, PHASES, FOLD, EARLY, AHEAD,
-        )  # fmt: skip
+    if VECTOR:
+        top, end = program * ROWS, tl.minimum(program * ROWS + ROWS, rows)
+        normalize_by_vector(sources, affine, out, top, end, cols, eps, offset, CENTER, BLOCK)
+    else:
+        FOLD: tl.constexpr = folding(x.dtype.element_ty, num_warps, BLOCK, STEP, ROWS)
+        turns = tl.where(tl.num_programs(0) < rows, TURNS, 1) if TURNS > 1 else 1
+        first = program // PHASES * (PHASES * turns) + program % PHASES
+        span = locate(first, rows, cols, ROWS, PHASES)[1]
+        loaded = _all_parameters(affine, held(span, 0, BLOCK, PIECES, PHASES, FOLD), CENTER)
+        for turn in range(turns):
+            here = locate(first + turn * PHASES, rows, cols, ROWS, PHASES)[1]
+            _normalize(
+                sources, affine, loaded, out, here, (first + AHEAD, rows), eps, offset,
+                CENTER, BLOCK, PIECES, STEP, PHASES, FOLD, EARLY, AHEAD,
+            )  # fmt: skip

@@ -2,12 +2,16 @@
 
 Each program walks down the rows and sums its share of the weight's and the bias's gradients in
 registers. `partials` gets those shares, and `sum_partials` adds them up in a fixed order.
+
+If rows are very wide, or few, a program takes only some of their columns. `norm_statistics` then
+goes first, to find what needs the whole row.
 """
 
 import triton
 import triton.language as tl
 
-from .norms import average, centered, inverse_root
+from .functions import average, inverse_root
+from .norms import centered
 from .overlap import wait_for_earlier_kernels
 from .rows import (
     AGAIN,
@@ -25,6 +29,7 @@ from .rows import (
     read_columns,
     rim,
     row_sum,
+    row_sums,
     write,
     zero_lanes,
 )
@@ -60,11 +65,11 @@ def _statistics(tiles, places, live, cols, eps, offset, CENTER: tl.constexpr, FO
         squares += (deviation * deviation,)
         products += (deviation * scaled,)
         levels += (scaled,)
-    lanes = fold_sums(squares, FOLD), fold_sums(products, FOLD), fold_sums(levels, FOLD)
+    square, product = row_sums(fold_sums(squares, FOLD), fold_sums(products, FOLD))
     # With eps = 0, a row past the end would otherwise put a NaN into the sums.
-    rstd = tl.where(live, inverse_root(average(row_sum(lanes[0]), cols, T) + eps, T), 0.0)
-    along = average(row_sum(lanes[1]), cols, T) * rstd
-    return mean, rstd, along, average(row_sum(lanes[2]), cols, T)
+    rstd = tl.where(live, inverse_root(average(square, cols, T) + eps, T), 0.0)
+    along = average(product, cols, T) * rstd
+    return mean, rstd, along, average(row_sum(fold_sums(levels, FOLD)), cols, T)
 
 
 @triton.jit
@@ -115,20 +120,22 @@ def _save_share(share, places, sums):
 
 @triton.jit(do_not_specialize=["rows", "cols"])
 def norm_backward(
-    grad, grad_total, x, weight, statistics, grad_x, partials, rows, cols, eps, offset,
+    grad, grad_total, x, weight, statistics, grad_x, partials, totals, rows, cols, eps, offset,
     fused, has_weight, learns,
     CENTER: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, PIECES: tl.constexpr = 1,
     PHASES: tl.constexpr = 1, WIDE: tl.constexpr = False, AHEAD: tl.constexpr = False,
-    PREFETCH: tl.constexpr = False, REREAD: tl.constexpr = False, num_warps: tl.constexpr = 0,
+    PREFETCH: tl.constexpr = False, REREAD: tl.constexpr = False, ALONE: tl.constexpr = False,
+    num_warps: tl.constexpr = 0,
 ):  # fmt: skip
     """With WIDE, a program takes some of the columns, and `statistics` has been filled.
 
     The next rows are on their way meanwhile: with AHEAD to registers, and with PREFETCH to the L2
     cache. With REREAD, a row is read again from the cache for the second pass, which leaves the
-    registers to the sums. `partials` is written only if a parameter `learns`.
+    registers to the sums. `partials` is written only if a parameter `learns`. A program that is
+    ALONE with its columns has the whole sums, and writes them to `totals` instead.
     """
     wait_for_earlier_kernels()
-    FOLD: tl.constexpr = folding(x.dtype.element_ty, num_warps, BLOCK)
+    FOLD: tl.constexpr = folding(x.dtype.element_ty, num_warps, BLOCK, 0, ROWS)
     at = tl.program_id(0).to(tl.int64) * (BLOCK * PIECES) if WIDE else 0
     first, stride = tl.program_id(1).to(tl.int64), tl.num_programs(1)
     # The stride is a multiple of PHASES, so all of a program's rows have the same columns.
@@ -152,6 +159,9 @@ def norm_backward(
         if PREFETCH:
             prefetch(x, tile + stride, rows, cols, BLOCK, PIECES)
             prefetch(grad, tile + stride, rows, cols, BLOCK, PIECES)
+        if ROWS == 1 and not WIDE:  # noqa: SIM102 (this test is settled while compiling)
+            if fused:
+                prefetch(grad_total, tile + stride, rows, cols, BLOCK, PIECES)
         if WIDE:
             saved, live = statistics + row * 4, row < rows
             mean, rstd = tl.load(saved, live, 0.0), tl.load(saved + 1, live, 0.0)
@@ -164,21 +174,28 @@ def norm_backward(
         sums = _write_gradients(outputs, tiles, places, found, offset, sums, CENTER)
 
     if learns:
-        tl.store(partials, stride.to(tl.float32), mask=(tl.program_id(0) == 0) & (first == 0))
-        share = partials + HEADER + first * (1 + CENTER) * cols
+        if ALONE:
+            share = totals
+        else:
+            tl.store(partials, stride.to(tl.float32), mask=(tl.program_id(0) == 0) & (first == 0))
+            share = partials + HEADER + first * (1 + CENTER) * cols
         _save_share(share, columns, sums[0])
         if CENTER:
             _save_share(share + cols, columns, sums[1])
 
 
 @triton.jit
-def _absorb(totals, sources, where, mean, CENTER: tl.constexpr, FOLD: tl.constexpr):
+def _read_piece(sources, where):
+    x, grad, weight, has_weight = sources
+    return read(x, where), read(grad, where), read_columns(weight, where, has_weight, 1.0), where
+
+
+@triton.jit
+def _absorb(totals, loaded, offset, mean, CENTER: tl.constexpr, FOLD: tl.constexpr):
     """The lanes of `norm_statistics`, with one more piece taken in."""
     sums, squares, products, levels = totals
-    x, grad, weight, has_weight, offset = sources
-    value, scale = read(x, where), read_columns(weight, where, has_weight, 1.0)
-    scaled = _scaled(read(grad, where), scale, offset, CENTER)
-    deviation = centered(value, where, mean, CENTER)
+    value, grad, scale, where = loaded
+    scaled, deviation = _scaled(grad, scale, offset, CENTER), centered(value, where, mean, CENTER)
     squares += fold_sum(deviation * deviation, FOLD)
     products += fold_sum(deviation * scaled, FOLD)
     if CENTER:
@@ -192,25 +209,33 @@ def norm_statistics(
     grad, x, weight, statistics, rows, cols, eps, offset, has_weight,
     CENTER: tl.constexpr, STEP: tl.constexpr, PHASES: tl.constexpr = 1, num_warps: tl.constexpr = 0,
 ):  # fmt: skip
-    """The four numbers for each row that `norm_backward` needs when a row is too wide for it."""
+    """The four numbers for each row that `norm_backward` needs if a program has only part of it."""
     wait_for_earlier_kernels()
     T: tl.constexpr = x.dtype.element_ty
     FOLD: tl.constexpr = folding(T, num_warps, STEP)
     row, span = locate(tl.program_id(0), rows, cols, 1, PHASES)
-    mean = average(row_sum(read(x, piece(span, 0, STEP))), tl.minimum(span[1], STEP), T)
-    sources, zeros = (x, grad, weight, has_weight, offset), zero_lanes(1, FOLD)
-    totals = zeros, zeros, zeros, zeros
+    sources, zeros = (x, grad, weight, has_weight), zero_lanes(1, FOLD)
+    first = _read_piece(sources, piece(span, 0, STEP))
+    edge = _read_piece(sources, rim(span, FOLD)) if PHASES > 1 else first
+    mean, drift, level = 0.0, 0.0, 0.0
+    if CENTER:
+        mean = average(row_sum(fold_sum(first[0], FOLD)), tl.minimum(span[1], STEP), T)
+    totals = _absorb((zeros, zeros, zeros, zeros), first, offset, mean, CENTER, FOLD)
     if PHASES > 1:
-        totals = _absorb(totals, sources, rim(span, FOLD), mean, CENTER, FOLD)
-    for at in range(0, span[1], STEP):
-        totals = _absorb(totals, sources, piece(span, at, STEP), mean, CENTER, FOLD)
+        totals = _absorb(totals, edge, offset, mean, CENTER, FOLD)
+    for at in range(STEP, span[1], STEP):
+        loaded = _read_piece(sources, piece(span, at, STEP))
+        totals = _absorb(totals, loaded, offset, mean, CENTER, FOLD)
     sums, squares, products, levels = totals
-    drift, level = average(row_sum(sums), cols, T), average(row_sum(levels), cols, T)
-    rstd = inverse_root(average(row_sum(squares), cols, T) - drift * drift + eps, T)
+    if CENTER:
+        drift, level = row_sums(sums, levels)
+        drift, level = average(drift, cols, T), average(level, cols, T)
+    square, product = row_sums(squares, products)
+    rstd = inverse_root(average(square, cols, T) - drift * drift + eps, T)
     saved = statistics + row * 4
     tl.store(saved, mean + drift)
     tl.store(saved + 1, rstd)
-    tl.store(saved + 2, (average(row_sum(products), cols, T) - drift * level) * rstd)
+    tl.store(saved + 2, (average(product, cols, T) - drift * level) * rstd)
     tl.store(saved + 3, level)
 
 

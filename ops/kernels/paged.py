@@ -6,11 +6,41 @@ Page numbers, lengths and slots come from device memory, so each is checked befo
 import triton
 import triton.language as tl
 
-from .attention import LOG2_E, add_values, empty_state, score, share, write_state
-from .overlap import wait_for_earlier_kernels
+from .attention_state import (
+    LOG2_E,
+    add_block,
+    empty_state,
+    per_key,
+    per_query,
+    score,
+    share,
+    write_state,
+)
+from .overlap import start_next_kernel, wait_for_earlier_kernels
 from .softmax import NOTHING
 
 _NAN = tl.constexpr(float("nan"))
+_LOAD_IF = tl.constexpr("""{
+    .reg .pred listed;
+    setp.ne.u32 listed, $2, 0;
+    mov.u32 $0, -1;
+    @listed ld.global.u32 $0, [$1];
+}""")
+
+
+@triton.jit
+def _read_pages(entries, listed):
+    """Entries of the page table, or -1.
+
+    Triton would give a load in a loop its own stages and barriers, which cost more than they hide,
+    since the table stays in the L1 cache. It does not do that to assembly.
+    """
+    if tl.target_info.is_cuda():
+        operands = [entries.to(tl.int64), listed.to(tl.int32)]
+        pages = tl.inline_asm_elementwise(_LOAD_IF, "=&r,l,r", operands, tl.int32, True, 1)
+    else:
+        pages = tl.load(entries, mask=listed, other=-1)
+    return pages
 
 
 @triton.jit
@@ -46,14 +76,15 @@ def paged_attention(
     q, keys, values, table, lengths, starts, out, parts,
     batch, tokens, group, dim, pages, page_bits, table_width, ragged, window, splits, scale,
     q_token, page_stride, slot_stride, head_stride,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, DIM: tl.constexpr, ONE_PAGE: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, DIM: tl.constexpr, RUN: tl.constexpr = 1,
+    TURNED: tl.constexpr = False,
 ):  # fmt: skip
     """A tile's rows are the `group` heads that share one head of keys, token after token.
 
     A sequence's queries are its last tokens. Each sees itself and `window` - 1 keys before it.
-    ONE_PAGE says that pages are no smaller than a block of keys, which then needs no gather.
+    Pages have at least RUN keys, so the table is read once for so many.
     """
-    wait_for_earlier_kernels()
+    wait_for_earlier_kernels(START_NEXT=False)
     sequence, first_token, count, tile = _find_tile(starts, batch, tokens, group, ragged, BLOCK_M)
     if (tile < 0) | (tile * BLOCK_M >= count * group):
         return
@@ -66,51 +97,60 @@ def paged_attention(
     # One key beyond the table is enough to spoil the result.
     capacity = table_width << page_bits
     earlier = tl.minimum(tl.maximum(tl.load(lengths + sequence), 0) - count, capacity)
-    position = (earlier + token)[:, None]
+    position = per_query(earlier + token, TURNED)
     oldest = tl.maximum(earlier + tile * BLOCK_M // group - window + 1, 0)
     last = earlier + tl.minimum((tile * BLOCK_M + BLOCK_M - 1) // group + 1, count)
-    first = oldest // BLOCK_N * BLOCK_N if ONE_PAGE else oldest
-    first, last = share(first, last, split, splits, BLOCK_N)
+    first, last = share(oldest // RUN * RUN, last, split, splits, BLOCK_N)
 
     table += sequence.to(tl.int64) * table_width
     scale *= LOG2_E
-    total, top, mass = empty_state(BLOCK_M, DIM)
+    state, places = empty_state(BLOCK_M, BLOCK_N, DIM, TURNED), tl.arange(0, BLOCK_N)
+    runs = 0 if RUN == BLOCK_N else places // RUN * RUN
+    within = (places - runs) * slot_stride + key_head * head_stride
     for start in range(first, last, BLOCK_N):
-        index = start + tl.arange(0, BLOCK_N)
-        sought = start if ONE_PAGE else index
-        listed = sought < tl.minimum(last, capacity)
-        page = tl.load(table + (sought >> page_bits), mask=listed, other=-1)
+        index, sought = start + places, start + runs
+        page = _read_pages(table + (sought >> page_bits), sought < tl.minimum(last, capacity))
         found, slot = (page >= 0) & (page < pages), sought & ((1 << page_bits) - 1)
-        if ONE_PAGE:
-            found &= (index >= oldest) & (index < last)
-            slot += tl.arange(0, BLOCK_N)
-        place = page.to(tl.int64) * page_stride + slot * slot_stride + key_head * head_stride
-        offsets, mask = place[:, None] + column, found[:, None] & (column < dim)
+        place = page.to(tl.int64) * page_stride + slot * slot_stride
+        wanted = found & (index >= oldest) & (index < last)
+        offsets, mask = (place + within)[:, None] + column, wanted[:, None] & (column < dim)
         key = tl.load(keys + offsets, mask=mask, other=0.0)
         value = tl.load(values + offsets, mask=mask, other=0.0)
-        scores = score(query, key) * tl.where(found, scale, _NAN)[None, :]
-        distance = position - index[None, :]
+        factor = tl.where(tl.broadcast_to(found, BLOCK_N), scale, _NAN)
+        scores = score(query, key, TURNED) * per_key(factor, TURNED)
+        distance = position - per_key(index, TURNED)
         scores = tl.where((distance >= 0) & (distance < window), scores, NOTHING)
-        raised = tl.maximum(top, tl.max(scores, axis=1))
-        powers = tl.exp2(scores - raised[:, None])
-        total, top, mass = add_values((total, top, mass), raised, powers, value)
+        state = add_block(state, scores, value, TURNED)
+    start_next_kernel()
     out_row = (first_token + token).to(tl.int64) * (tl.num_programs(1) * group) + head
-    write_state((total, top, mass), out, parts, out_row, live, dim, split, splits)
+    write_state(state, out, parts, out_row, live, dim, split, splits, TURNED)
 
 
 @triton.jit
-def _rotate(source, target, read, write, cos, sin, norm, has_norm, half, eps):
-    """`source` and `target` point to the first halves of some heads."""
-    low = tl.load(source, mask=read, other=0.0).to(tl.float32)
-    high = tl.load(source + half, mask=read, other=0.0).to(tl.float32)
+def _read_halves(source, half, mask):
+    """`source` points to the first halves of some heads."""
+    return tl.load(source, mask=mask, other=0.0), tl.load(source + half, mask=mask, other=0.0)
+
+
+@triton.jit
+def _write_halves(target, half, halves, mask):
+    tl.store(target, halves[0], mask=mask)
+    tl.store(target + half, halves[1], mask=mask)
+
+
+@triton.jit
+def _rotated(halves, rotation, norm, has_norm):
+    position, frequency, half, scale, eps = rotation
+    low, high = halves[0].to(tl.float32), halves[1].to(tl.float32)
     if has_norm:
         column = tl.arange(0, low.shape[1])[None, :]
         squares = tl.sum(low * low + high * high, axis=1, keep_dims=True)
         factor = tl.div_rn(1.0, tl.sqrt_rn(tl.div_rn(squares, 2.0 * half) + eps))
         low *= factor * tl.load(norm + column, column < half, 0.0).to(tl.float32)
         high *= factor * tl.load(norm + half + column, column < half, 0.0).to(tl.float32)
-    tl.store(target, low * cos - high * sin, mask=write)
-    tl.store(target + half, high * cos + low * sin, mask=write)
+    angle = position.to(tl.float32) * frequency
+    cos, sin = tl.cos(angle) * scale, tl.sin(angle) * scale
+    return low * cos - high * sin, high * cos + low * sin
 
 
 @triton.jit
@@ -124,8 +164,7 @@ def rope_and_cache(
     wait_for_earlier_kernels()
     token, column = tl.program_id(0).to(tl.int64), tl.arange(0, HALF)[None, :]
     slot, position = tl.load(slots + token), tl.load(positions + token)
-    angle = position.to(tl.float32) * tl.load(frequencies + column, column < half, 0.0)
-    cos, sin = tl.cos(angle) * scale, tl.sin(angle) * scale
+    rotation = position, tl.load(frequencies + column, column < half, 0.0), half, scale, eps
     query_blocks = tl.cdiv(heads, HEADS)
     is_query = tl.program_id(1) < query_blocks
     head = (tl.program_id(1) - tl.where(is_query, 0, query_blocks)) * HEADS
@@ -133,16 +172,15 @@ def rope_and_cache(
     within = head * 2 * half + column
     if is_query:
         mask = (head < heads) & (column < half)
-        source, target = q + token * q_token + within, out + token * heads * 2 * half + within
-        _rotate(source, target, mask, mask, cos, sin, q_norm, has_q_norm, half, eps)
+        query = _read_halves(q + token * q_token + within, half, mask)
+        target = out + token * heads * 2 * half + within
+        _write_halves(target, half, _rotated(query, rotation, q_norm, has_q_norm), mask)
     else:
-        page, slot = slot >> page_bits, slot & ((1 << page_bits) - 1)
         mask = (head < key_heads) & (column < half)
+        key = _read_halves(k + token * k_token + within, half, mask)
+        value = _read_halves(v + token * v_token + within, half, mask)
+        page, slot = slot >> page_bits, slot & ((1 << page_bits) - 1)
         write = mask & (page >= 0) & (page < pages)
         place = page * page_stride + slot * slot_stride + head * head_stride + column
-        low = tl.load(v + token * v_token + within, mask=mask)
-        high = tl.load(v + token * v_token + within + half, mask=mask)
-        source, target = k + token * k_token + within, keys + place
-        _rotate(source, target, mask, write, cos, sin, k_norm, has_k_norm, half, eps)
-        tl.store(values + place, low, mask=write)
-        tl.store(values + place + half, high, mask=write)
+        _write_halves(values + place, half, value, write)
+        _write_halves(keys + place, half, _rotated(key, rotation, k_norm, has_k_norm), write)

@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from .overlap import wait_for_earlier_kernels
+
 
 @triton.jit
 def rotary_tables(
@@ -46,6 +48,7 @@ def rope(
     table_batch, transposed, ROWS: tl.constexpr, HEADS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """A row is one token of one sequence. The `transposed` rotation gives the gradient."""
+    wait_for_earlier_kernels()
     # Neighbouring programs take the heads of the same tokens, which share their tables.
     groups = tl.cdiv(q_heads, HEADS) + tl.cdiv(k_heads, HEADS)
     row = tl.program_id(0) // groups * ROWS + tl.arange(0, ROWS)[:, None]

@@ -7,8 +7,8 @@ read twice, STEP columns at a time.
 
 Rows of an odd width do not start on a 16-byte boundary, which would rule out wide accesses. With
 PHASES = 8, each row is split into an aligned body and a rim of up to 7 elements on either side.
-Rows that lie 8 apart have their bodies at the same columns, so a program takes such rows, one
-at a time (ROWS = 1), and needs to read a vector of weights only once.
+Rows that lie 8 apart have their bodies at the same columns, so a program takes such rows, and
+needs to read a vector of weights only once.
 
 A reduction across threads costs barriers. So each piece is first folded to one value for each
 thread, its lane, and the lanes of all the pieces are reduced together, once.
@@ -91,6 +91,13 @@ def read_all(tensor, places, other=0.0, POLICY: tl.constexpr = USUAL):
 
 
 @triton.jit
+def read_vector(pointers, mask):
+    """In fp32. The `mask` may be None, which saves a CPU's loop a check at every step."""
+    values = tl.load(pointers) if mask is None else tl.load(pointers, mask=mask, other=0.0)
+    return values.to(tl.float32)
+
+
+@triton.jit
 def write(tensor, where, value, POLICY: tl.constexpr = USUAL):
     tl.store(tensor + where[0], value, mask=where[1], eviction_policy=POLICY)
 
@@ -123,17 +130,36 @@ def row_sum(tile):
 
 
 @triton.jit
+def add_pairs(first, second, other_first, other_second):
+    return first + other_first, second + other_second
+
+
+@triton.jit
+def row_sums(first, second):
+    """`row_sum` of two tiles of lanes, for the barriers of one."""
+    firsts, seconds = tl.reduce((first, second), 1, add_pairs)
+    if first.shape[0] == 1:
+        sums = tl.sum(firsts, axis=0), tl.sum(seconds, axis=0)
+    else:
+        sums = firsts[:, None], seconds[:, None]
+    return sums
+
+
+@triton.jit
 def row_max(tile):
     tops = tl.max(tile, axis=1)
     return tl.max(tops, axis=0) if tile.shape[0] == 1 else tops[:, None]
 
 
 @triton.constexpr_function
-def folding(dtype, num_warps, block, step=0):
+def folding(dtype, num_warps, block, step=0, rows=1):
     """How Triton deals a piece to threads: their number, and the run that each gets at a time.
 
     A CPU's variant sets no `num_warps`, and has one lane. A wrong guess here only costs time.
+    Several rows that are held whole are not folded, since Triton would then move their tiles.
     """
+    if rows > 1 and num_warps and not step:
+        return block, 1
     run = 128 // dtype.primitive_bitwidth
     return max(1, min(32 * num_warps, block // run, (step or block) // run)), run
 
@@ -148,7 +174,7 @@ def fold_sum(tile, FOLD: tl.constexpr):
     tile = tile.to(tl.float32)
     if FOLD[0] == 1:
         lanes = tl.sum(tile, axis=1, keep_dims=True)
-    elif tile.shape[1] == FOLD[0]:  # A rim
+    elif tile.shape[1] == FOLD[0]:  # A rim, or a tile that is not folded
         lanes = tile
     else:
         lanes = tl.sum(tl.sum(_dealt(tile, FOLD), axis=3), axis=1)
@@ -159,7 +185,7 @@ def fold_sum(tile, FOLD: tl.constexpr):
 def fold_max(tile, FOLD: tl.constexpr):
     if FOLD[0] == 1:
         lanes = tl.max(tile, axis=1, keep_dims=True)
-    elif tile.shape[1] == FOLD[0]:  # A rim
+    elif tile.shape[1] == FOLD[0]:  # A rim, or a tile that is not folded
         lanes = tile
     else:
         lanes = tl.max(tl.max(_dealt(tile, FOLD), axis=3), axis=1)

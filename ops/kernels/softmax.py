@@ -43,15 +43,16 @@ def absorb(tops, masses, value, FOLD: tl.constexpr, T: tl.constexpr):
 @triton.jit
 def scan(
     x, span, ROWS: tl.constexpr, HELD: tl.constexpr, STEP: tl.constexpr, FOLD: tl.constexpr,
-    POLICY: tl.constexpr,
+    POLICY: tl.constexpr, SUMS: tl.constexpr = True,
 ):  # fmt: skip
-    """Past the first HELD columns, by lane: max(x), sum(exp(x - max(x))), and sum(x)."""
+    """Past the first HELD columns, by lane: max(x), sum(exp(x - max(x))) and, if SUMS, sum(x)."""
     tops = tl.full((ROWS, FOLD[0]), LOWEST, tl.float32)
     masses, sums = tl.zeros_like(tops), tl.zeros_like(tops)
     for turn in range(steps(span, HELD, STEP)):
         where = step(span, turn, HELD, STEP)
         value = read(x, where, NOTHING, POLICY).to(tl.float32)
-        sums += fold_sum(tl.where(where[3], value, 0.0), FOLD)
+        if SUMS:
+            sums += fold_sum(tl.where(where[3], value, 0.0), FOLD)
         tops, masses = absorb(tops, masses, value, FOLD, x.dtype.element_ty)
     return tops, masses, sums
 
@@ -70,7 +71,7 @@ def softmax(
     wait_for_earlier_kernels()
     T: tl.constexpr = x.dtype.element_ty
     HELD: tl.constexpr = BLOCK * PIECES
-    FOLD: tl.constexpr = folding(T, num_warps, BLOCK, STEP)
+    FOLD: tl.constexpr = folding(T, num_warps, BLOCK, STEP, ROWS)
     POLICY: tl.constexpr = DONE if STEP else USUAL
     _, span = locate(tl.program_id(0), rows, cols, ROWS, PHASES)
     places = held(span, 0, BLOCK, PIECES, PHASES, FOLD)
@@ -116,7 +117,7 @@ def softmax_backward(
 ):  # fmt: skip
     wait_for_earlier_kernels()
     HELD: tl.constexpr = BLOCK * PIECES
-    FOLD: tl.constexpr = folding(y.dtype.element_ty, num_warps, BLOCK, STEP)
+    FOLD: tl.constexpr = folding(y.dtype.element_ty, num_warps, BLOCK, STEP, ROWS)
     POLICY: tl.constexpr = DONE if STEP else USUAL
     _, span = locate(tl.program_id(0), rows, cols, ROWS, PHASES)
     places = held(span, 0, BLOCK, PIECES, PHASES, FOLD)

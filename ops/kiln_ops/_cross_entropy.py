@@ -56,7 +56,7 @@ def _run(
     if not reduced:
         loss = losses.to(dtype)
     elif not alone:
-        _reduce(losses, saved, loss, mean)
+        _reduce(losses, saved, loss, mean, rows)
     if x.is_cpu and isnan(loss.item() if reduced else loss.sum()):
         check_targets("cross_entropy", target, cols, ignore_index)
     return loss, saved
@@ -73,11 +73,12 @@ def _run_backward(
     grad: Tensor, x: Tensor, target: Tensor, weight: Tensor | None, saved: Tensor,
     ignore_index: int, smoothing: float, reduction: str,
 ) -> Tensor:  # fmt: skip
-    out = like(x)
+    out, is_wide = like(x), grad.dtype != x.dtype
+    grads = (out, grad.float().contiguous()) if is_wide else (grad.contiguous(), saved)
     _backward_kernel(
-        grad.float().contiguous(), x.contiguous(), target.contiguous(),
+        *grads, x.contiguous(), target.contiguous(),
         saved if weight is None else weight.contiguous(), saved, out,
-        *x.shape, ignore_index, smoothing, weight is not None, reduction != "none",
+        *x.shape, ignore_index, smoothing, weight is not None, reduction != "none", is_wide,
     )  # fmt: skip
     return out
 

@@ -10,14 +10,12 @@ from torch import Tensor
 from ._launches import Launch, run
 from ._operator import KERNELS, operator, wrong_shape
 
-_kernel = KERNELS["decode_linear"]
+_kernel, _norm_kernel = KERNELS["decode_linear"], KERNELS["rms_norm"]
 ACTIVATIONS = {"silu": 1, "gelu": 2, "gelu_tanh": 3}
 MOST_ROWS = 32
 """More rows are computed correctly, but PyTorch's product is then usually faster."""
 _MOST_WEIGHTS = 3
-_MOST_DEPTH = 2**24  # Offsets within a tile have 32 bits.
-# How much of the weights goes to the L2 cache while the kernel before this one finishes.
-_PREFETCH_BYTES = 8 << 20
+_MOST_DEPTH = 2**22  # Offsets within a tile have 32 bits.
 
 
 class Linear(NamedTuple):
@@ -30,16 +28,30 @@ class Norm(NamedTuple):
     eps: float
 
 
-def linear_launch(
+def linear_launches(
     x: Tensor,
     linears: Sequence[Linear],
     out: Tensor,
     norm: Norm | None = None,
     residual: Tensor | None = None,
     activation: str | None = None,
-) -> Launch:
-    """`x` is (rows, depth). With an `activation`, `linears` are a gate and what it multiplies."""
-    rows, depth = x.shape
+    *,
+    normed: Tensor | None = None,
+    settled: bool = False,
+) -> list[Launch]:
+    """`x` is (rows, depth). With an `activation`, `linears` are a gate and what it multiplies.
+
+    `normed` is room for a copy of `x`. The weights are `settled` if no kernel that may still be
+    running writes them.
+    """
+    (rows, depth), launches = x.shape, []
+    if norm and (rows > 1 or x.is_cpu):
+        # In the product, every program would normalize all the rows. That is free only on a GPU,
+        # and for one row.
+        normed = torch.empty_like(x) if normed is None else normed
+        tensors = x, x, norm.weight, x, normed, normed
+        launches.append(Launch(_norm_kernel, (*tensors, rows, depth, norm.eps, 0.0, 0, 1, 0)))
+        x, norm = normed, None
     unused = _MOST_WEIGHTS - len(linears)
     weights = [linear.weight for linear in linears]
     sizes = [weight.shape[0] for weight in weights] + [0] * unused
@@ -48,14 +60,13 @@ def linear_launch(
     # A kernel takes no None, so `x` stands in for each tensor that its flag turns off.
     biases = [x if linear.bias is None else linear.bias for linear in linears]
     bias_bits = sum((linear.bias is not None) << i for i, linear in enumerate(linears))
-    ahead = _PREFETCH_BYTES // max(depth * x.element_size(), 1)
     arguments = (
         x, norm.weight if norm else x, *weights, *[x] * unused, *biases, *[x] * unused,
         x if residual is None else residual, out, rows, depth, *sizes, norm is not None, bias_bits,
-        ACTIVATIONS[activation] if activation else 0, residual is not None, ahead,
+        ACTIVATIONS[activation] if activation else 0, residual is not None, settled,
         norm.eps if norm else 0.0,
     )  # fmt: skip
-    return Launch(_kernel, arguments)
+    return [*launches, Launch(_kernel, arguments)]
 
 
 def _dense(tensor: Tensor | None) -> Tensor | None:
@@ -87,7 +98,7 @@ def _run(
     ]
     norm = None if norm_weight is None else Norm(norm_weight.contiguous(), eps)
     rows = x.contiguous().view(prod(x.shape[:-1]), x.shape[-1])
-    run([linear_launch(rows, linears, out, norm, _dense(residual), activation)])
+    run(linear_launches(rows, linears, out, norm, _dense(residual), activation))
     return out
 
 

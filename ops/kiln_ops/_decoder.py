@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._decode_linear import linear_launch
+from ._decode_linear import linear_launches
 from ._generation_options import Options
 from ._launches import Launch, Replay, run
 from ._layers import Placement, fused_launches, run_layers
@@ -20,6 +20,8 @@ _PAGE_BITS = 6
 _PAGE_SIZE = 1 << _PAGE_BITS
 # The cache starts with room for so many new tokens, and the room doubles when they are used up.
 _FIRST_ROOM = 1024
+# The tokens of so many steps stay on the device.
+KEPT_STEPS = 3
 
 
 class Decoder:
@@ -46,12 +48,14 @@ class Decoder:
         self._lengths = self._prompt_lengths.to(self.device, torch.int32)
         self._positions = embeddings.new_empty(batch, dtype=torch.int64)
         self._slots = torch.empty_like(self._positions)
+        self._recent = self._positions.new_empty(KEPT_STEPS, batch)
         self._steps = self._room = 0
         self._pages: list[list[int]] = [[] for _ in range(batch)]
         self._caches: list[Cache] = []
         self._replay: Replay | None = None
 
-    def step(self) -> None:
+    def step(self) -> Tensor:
+        """Returns where the step's tokens will be, until KEPT_STEPS more steps are queued."""
         if self._steps == self._room:
             self._grow()
         if not self._steps:
@@ -61,6 +65,7 @@ class Decoder:
                 self._replay = Replay(self._step_launches(), self.device)
             self._replay.run()
         self._steps += 1
+        return self._recent[(self._steps - 1) % KEPT_STEPS]
 
     def _grow(self) -> None:
         """Add pages to each sequence. The step then has to be prepared again."""
@@ -118,13 +123,15 @@ class Decoder:
         weights, sampler, options = self._weights, self.sampler, self._options
         vocab, width = weights.embeddings.shape
         advance = (
-            weights.embeddings, self._hidden, sampler.tokens, sampler.steps, self._finished,
-            self._ends, sampler.seen, self._table, self._lengths, self._positions, self._slots,
-            len(self._hidden), width, vocab, sampler.seen.shape[1], self._table.shape[1],
-            _PAGE_BITS, options.pad_token or 0,
+            weights.embeddings, self._hidden, sampler.tokens, self._recent, sampler.steps,
+            self._finished, self._ends, sampler.seen, self._table, self._lengths, self._positions,
+            self._slots, len(self._hidden), width, vocab, sampler.seen.shape[1],
+            self._table.shape[1], _PAGE_BITS, options.pad_token or 0, KEPT_STEPS,
         )  # fmt: skip
         return [
-            linear_launch(self._hidden, [weights.head], self.logits, weights.final_norm),
+            *linear_launches(
+                self._hidden, [weights.head], self.logits, weights.final_norm, settled=True
+            ),
             *sampler.launches(self._ends, min(options.least_new_tokens, 2**31 - 1)),
             Launch(_advance_kernel, advance),
         ]

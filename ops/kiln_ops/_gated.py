@@ -1,4 +1,4 @@
-"""Two more shapes of the gated activations, which `patch` needs for a model's MLP."""
+"""More shapes of the gated activations and their products, which `patch` needs for an MLP."""
 
 from torch import Tensor
 from torch.nn.functional import linear
@@ -75,3 +75,19 @@ def _projected(name: str) -> Function:
 
 
 PROJECTED = {name: _projected(name) for name in GATED}
+
+
+def _gate_and_up(ctx: Context, x: Tensor, gate_weight: Tensor, up_weight: Tensor) -> Gradients:
+    ctx.save_for_backward(x, gate_weight, up_weight)
+    return linear(x, gate_weight), linear(x, up_weight)
+
+
+def _gate_and_up_backward(ctx: Context, grad_gate: Tensor, grad_up: Tensor) -> Gradients:
+    x, gate_weight, up_weight = ctx.saved_tensors
+    rows, grad_gate, grad_up = (t.reshape(-1, t.shape[-1]) for t in (x, grad_gate, grad_up))
+    grad_x = (grad_gate @ gate_weight).addmm_(grad_up, up_weight)
+    return grad_x.view(x.shape), grad_gate.T @ rows, grad_up.T @ rows
+
+
+# Two products with one input. Its gradients are added inside a product, not in a pass of their own.
+gate_and_up = differentiable("gate_and_up", _gate_and_up, _gate_and_up_backward)

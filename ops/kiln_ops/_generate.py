@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
-from ._decoder import Decoder
+from ._decoder import KEPT_STEPS, Decoder
 from ._generation_options import Options, read_options
 from ._model_weights import read_weights
 from ._operator import autocast_dtype, wrong_shape
@@ -17,9 +17,6 @@ from ._sampling import seed_tensor
 if TYPE_CHECKING:
     from transformers import GenerationConfig
     from transformers.generation import GenerateDecoderOnlyOutput
-
-# A GPU has so many steps queued beyond the one that the host reads, so that it never runs dry.
-_STEPS_AHEAD = 2
 
 
 class Streamer(Protocol):
@@ -35,25 +32,32 @@ class _Step(NamedTuple):
     done: torch.cuda.Event | None
 
 
-def _queue_step(decoder: Decoder, options: Options) -> _Step:
-    decoder.step()
-    on_gpu = decoder.device.type == "cuda"
-    return _Step(
-        tokens=decoder.sampler.tokens.to("cpu", non_blocking=True, copy=True),
-        scores=decoder.sampler.kept_scores() if options.keep_scores else None,
-        logits=decoder.logits.to(torch.float32, copy=True) if options.keep_logits else None,
-        done=torch.cuda.current_stream().record_event() if on_gpu else None,
-    )
+def _queue_step(decoder: Decoder, options: Options, copier: torch.cuda.Stream | None) -> _Step:
+    tokens = decoder.step()
+    scores = decoder.sampler.kept_scores() if options.keep_scores else None
+    logits = decoder.logits.to(torch.float32, copy=True) if options.keep_logits else None
+    if copier is None:
+        return _Step(tokens, scores, logits, None)
+    copier.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(copier):
+        return _Step(tokens.to("cpu", non_blocking=True), scores, logits, copier.record_event())
 
 
 def _steps(decoder: Decoder, options: Options) -> Iterator[_Step]:
-    """Each step once it has run, until every sequence has ended."""
-    ahead = _STEPS_AHEAD if decoder.device.type == "cuda" else 0
+    """Each step once it has run, until every sequence has ended.
+
+    A GPU has steps queued beyond the one that the host reads, so that it never runs dry, and the
+    tokens leave on a stream of their own, so that no step waits for the copy.
+    """
+    on_gpu = decoder.device.type == "cuda"
+    # Streams of this priority come from another pool than those on which steps are captured.
+    copier = torch.cuda.Stream(priority=-1) if on_gpu else None
+    most_queued = KEPT_STEPS if on_gpu else 1
     queued: collections.deque[_Step] = collections.deque()
     running, ends = set(range(len(decoder.logits))), set(options.end_tokens)
     for number in range(options.new_tokens):
-        while len(queued) <= ahead and number + len(queued) < options.new_tokens:
-            queued.append(_queue_step(decoder, options))
+        while len(queued) < most_queued and number + len(queued) < options.new_tokens:
+            queued.append(_queue_step(decoder, options, copier))
         step = queued.popleft()
         if step.done is not None:
             step.done.synchronize()

@@ -9,7 +9,8 @@ from torch import Tensor
 from ._operator import KERNELS, allocator
 
 merge_kernel = KERNELS["merge_attention"]
-_PART_EXTRA = 4  # As in kernels/attention.py.
+_PART_EXTRA = 4  # As in kernels/attention_state.py.
+_SHORT = 1024  # Halving so few keys saves less time than the merge takes.
 
 
 class _Limits(NamedTuple):
@@ -25,13 +26,14 @@ def _limits(device: torch.device) -> _Limits:
         # Fixed, so that a result does not depend on the number of threads.
         return _Limits(programs=16, least_keys=256, most_splits=16)
     processors = torch.cuda.get_device_properties(device).multi_processor_count
-    return _Limits(programs=2 * processors, least_keys=128, most_splits=128)
+    return _Limits(programs=2 * processors, least_keys=64, most_splits=128)
 
 
 def count_splits(device: torch.device, tiles: int, keys: int) -> int:
     """How many programs share the keys of each of `tiles` tiles of queries."""
     programs, least_keys, most_splits = _limits(device)
-    return max(min(programs // max(tiles, 1), keys // least_keys, most_splits), 1)
+    splits = max(min(programs // max(tiles, 1), keys // least_keys, most_splits), 1)
+    return 1 if splits == 2 and keys <= _SHORT else splits
 
 
 def parts_for(query: Tensor, rows: int, splits: int) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._decode_linear import MOST_ROWS, Norm, linear_launch
+from ._decode_linear import MOST_ROWS, Norm, linear_launches
 from ._elementwise import geglu, swiglu
 from ._launches import Launch, run
 from ._model_weights import Layer, Weights
@@ -53,15 +53,16 @@ def fused_launches(
         hidden.new_empty(rows, widths[0]),
     )
     gated = hidden.new_empty(rows, weights.intermediate_size)
+    linear = functools.partial(linear_launches, normed=torch.empty_like(hidden), settled=True)
     launches = []
     for layer, cache in zip(weights.layers, caches, strict=True):
         projections, mlp = [layer.query, layer.key, layer.value], [layer.gate, layer.up]
         launches += [
-            linear_launch(hidden, projections, joint, layer.attention_norm),
+            *linear(hidden, projections, joint, layer.attention_norm),
             *_attention_launches(layer, cache, placement, projected, rotated, attended),
-            linear_launch(attended, [layer.output], hidden, residual=hidden),
-            linear_launch(hidden, mlp, gated, layer.mlp_norm, activation=layer.activation),
-            linear_launch(gated, [layer.down], hidden, residual=hidden),
+            *linear(attended, [layer.output], hidden, residual=hidden),
+            *linear(hidden, mlp, gated, layer.mlp_norm, activation=layer.activation),
+            *linear(gated, [layer.down], hidden, residual=hidden),
         ]
     return launches
 

@@ -20,12 +20,13 @@ from ._operator import (
     Gradients,
     autocast_dtype,
     cast,
+    like,
     operator,
     wrong_shape,
 )
 
 _NAME = "linear_cross_entropy"
-_kernel = KERNELS["logit_losses"]
+_kernel, _scale_kernel = KERNELS["logit_losses"], KERNELS["scale"]
 # A chunk has no more logits than this, and it has at least so many rows if they fit.
 _MOST_LOGITS, _FEWEST_ROWS = 2**28, 256
 # The weight's gradient is rounded after each chunk, so every few it is moved to an fp32 total.
@@ -135,6 +136,16 @@ def _run(
     return (losses * shares).sum(), losses, log_probs, predictions, grad_x, grad_weight, grad_bias
 
 
+def _run_scale(gradient: Tensor, factor: Tensor) -> Tensor:
+    """PyTorch's product would round the fp32 `factor` to the gradient's dtype, and is slower."""
+    out = like(gradient)
+    _scale_kernel(gradient.contiguous(), factor, out, gradient.numel())
+    return out
+
+
+_scale = operator("scale", "(Tensor gradient, Tensor factor) -> Tensor", _run_scale, like)
+
+
 def _save(ctx: Context, inputs: tuple[Tensor, ...], output: tuple[Tensor, ...]) -> None:
     ctx.save_for_backward(*inputs[:5], *output[4:])
     ctx.mark_non_differentiable(*output[3:])
@@ -156,7 +167,7 @@ def _backward(
 
     terms = []
     if grad_sum is not None and is_prepared:
-        terms.append([gradient * grad_sum for gradient in prepared])
+        terms.append([_scale(gradient, grad_sum) for gradient in prepared])
     elif grad_sum is not None:
         terms.append(gradients(shares * grad_sum, settings))
     if grad_losses is not None:

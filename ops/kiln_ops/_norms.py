@@ -33,6 +33,8 @@ Pair = tuple[Tensor, Tensor]
 _ONE_PASS, _MOST_PER_UNIT, _COLUMNS_PER_UNIT, _HEADER = 8192, 12, 10240, 8
 # On a GPU, aligned rows may be this wide.
 _ONE_PASS_ALIGNED = {"rms_norm": 20480, "layer_norm": 12288}
+# Up to so many rows, one program takes all the rows of some columns, and there is one share.
+_FEW_ROWS = 32
 _FLOAT32_EPS = torch.finfo(float32).eps
 _sum_partials = KERNELS["sum_partials"]
 _rms_kernel, _layer_kernel = KERNELS["rms_norm"], KERNELS["layer_norm"]
@@ -62,21 +64,22 @@ def _gradients(name: str, vectors: int) -> Function:
         fused, has_weight = grad_total is not None, weight is not None
         grad_total = x if grad_total is None else grad_total.contiguous()
         weight = x if weight is None else weight.contiguous()
-        processors = units(x.device)
-        shares = min(rows + 7, processors * min(_MOST_PER_UNIT, -(-_COLUMNS_PER_UNIT // cols)))
-        wide = cols > (_ONE_PASS if x.is_cpu or cols % 8 else _ONE_PASS_ALIGNED[name])
-        if wide:
-            shares = min(shares, max(8, processors * _ONE_PASS // cols))
+        processors, wide, shares = units(x.device), True, 1
+        if rows > _FEW_ROWS:
+            wide = cols > (_ONE_PASS if x.is_cpu or cols % 8 else _ONE_PASS_ALIGNED[name])
+            shares = min(rows + 7, processors * min(_MOST_PER_UNIT, -(-_COLUMNS_PER_UNIT // cols)))
+            if wide:
+                shares = min(shares, max(8, processors * _ONE_PASS // cols))
         statistics = partials = x.new_empty(_HEADER + shares * sums.numel(), dtype=float32)
         if wide:
             statistics = partials.new_empty(4 * rows)
             statistics_kernel(grad, x, weight, statistics, rows, cols, eps, offset, has_weight)
         kernel(
-            grad, grad_total, x, weight, statistics, grad_x, partials,
+            grad, grad_total, x, weight, statistics, grad_x, partials, sums,
             rows, cols, eps, offset, fused, has_weight, learns, wide, processors, shares,
         )  # fmt: skip
-        if learns:
-            _sum_partials(partials, sums, vectors * cols)
+        if learns and shares > 1:
+            _sum_partials(partials, sums, vectors * cols, shares)
         return grad_x, sums
 
     schema = (

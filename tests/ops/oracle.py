@@ -10,6 +10,7 @@ WIDTHS = [
 ]
 if torch.cuda.is_available():  # A GPU has more variants.
     WIDTHS += [1536, 3079, 5120, 6144, 6151, 10240, 10248, 12288, 12295, 20480, 20488, 24576, 65536]
+    WIDTHS += [384, 392, 519, 768, 1280, 14336, 14343, 16391]
 
 
 def rows_for(cols):

@@ -55,7 +55,8 @@ def attend(query, keys, values, table, lengths, starts, window=None):
 
 @pytest.mark.parametrize("window", [None, 1, 37, 600])
 @pytest.mark.parametrize(
-    ("heads", "key_heads", "dim", "page"), [(9, 3, 64, 64), (20, 1, 128, 128), (2, 2, 40, 16)]
+    ("heads", "key_heads", "dim", "page"),
+    [(9, 3, 64, 64), (20, 1, 128, 128), (2, 2, 40, 16), (8, 2, 128, 32)],
 )
 def test_decoding_over_pages(ops, randn, heads, key_heads, dim, page, window):
     for lengths in [1300], [1, 64, 65, 700]:
@@ -180,7 +181,7 @@ def linear(x, weights, biases, norm, residual):
 
 
 @pytest.mark.parametrize("rows", [1, 3, 6, 11, 16, 32, 37])
-@pytest.mark.parametrize("depth", [576, 2500, 33])
+@pytest.mark.parametrize("depth", [576, 2500, 33, 2048])
 def test_decode_linear(ops, randn, rows, depth):
     x, norm = randn(rows, depth), randn(depth)
     weights = [randn(size, depth) / 8 for size in (70, 263, 64)]
@@ -191,7 +192,14 @@ def test_decode_linear(ops, randn, rows, depth):
     agrees(ours, linear, x, weights[:1], [None], None, residual)
 
 
-@pytest.mark.parametrize("rows", [1, 20])
+@pytest.mark.parametrize("rows", [1, 6, 20])
+def test_decode_linear_with_many_outputs(ops, randn, rows):
+    x, norm, weight = randn(rows, 136), randn(136), randn(8203, 136) / 8
+    ours = ops.decode_linear(x, weight, norm_weight=norm, eps=1e-5)
+    agrees(ours, linear, x, [weight], [None], norm, None)
+
+
+@pytest.mark.parametrize("rows", [1, 6, 11, 20])
 @pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh"])
 def test_decode_gated_linear(ops, randn, rows, activation):
     def gated(x, weights, biases, norm):

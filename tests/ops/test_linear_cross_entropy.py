@@ -112,6 +112,15 @@ def test_a_scaled_fp16_loss_keeps_its_small_gradients(ops, device):
     assert_as_exact(ours, theirs, gradient(plain, x.double(), weight.double()))
 
 
+def test_a_loss_may_be_scaled_by_more_than_fp16_holds(ops, device):
+    x, weight, target = inputs(2000, 16, 300, (torch.float16, device))
+    with torch.autocast(device, torch.float16):
+        loss = ops.linear_cross_entropy(x, weight.requires_grad_(), target)
+    (plain,) = torch.autograd.grad(loss * 1024, weight, retain_graph=True)
+    (scaled,) = torch.autograd.grad(loss * 65536, weight)
+    torch.testing.assert_close(scaled / 64, plain)
+
+
 def test_no_rows_and_one_vector(ops, device):
     x, weight, target = inputs(3, 8, 11, (torch.float32, device))
     check(ops, "linear_cross_entropy", x[0], weight, target[0])

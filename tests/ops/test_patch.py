@@ -122,6 +122,9 @@ CHANGES = {
     "own activation": (lambda layer: give_own_forward(layer.mlp.act_fn), "mlp", "its act_fn has a"),
     "own forward": (lambda layer: give_own_forward(layer.mlp), "mlp", "a forward of its own"),
     "other kind": (lambda layer: setattr(layer.mlp, "act_fn", nn.GELU()), None, None),
+    "hooked gate": (lambda layer: double(layer.mlp.gate_proj), None, None),
+    "own up": (lambda layer: give_own_forward(layer.mlp.up_proj), None, None),
+    "frozen up": (lambda layer: layer.mlp.up_proj.requires_grad_(False), None, None),
     "hooked down": (lambda layer: double(layer.mlp.down_proj), None, None),
     "wrapped down": (
         lambda layer: setattr(layer.mlp, "down_proj", Doubled(layer.mlp.down_proj)),

@@ -66,6 +66,16 @@ def test_norms(ops, like, name):
         check(ops, name, *inputs, (cols,), *vectors, 1e-5, differentiated=9 * (cols > 2))
 
 
+@pytest.mark.parametrize("rows", [1, 8, 32, 33, 300, 1100, 4200])
+def test_norms_of_any_number_of_rows(ops, device, rows):
+    like, most = (torch.bfloat16, device), 300_000 if device == "cpu" else 30_000_000
+    for cols in (cols for cols in WIDTHS if cols > 2 and rows * cols <= most):
+        x, residual = randn(2, rows, cols, like=like)
+        weight, bias = randn(cols, like=like), randn(cols, like=like)
+        check(ops, "add_rms_norm", x.clone(), residual.clone(), (cols,), weight, 1e-5)
+        check(ops, "layer_norm", x + 0.5, (cols,), weight, bias, 1e-5)
+
+
 @pytest.mark.parametrize("cols", [24, 1001, 20000])
 def test_norms_without_parameters(ops, like, cols):
     x, bias = randn(2, 5, cols, like=like), randn(cols, like=like)
@@ -159,6 +169,25 @@ def test_cross_entropy_options(ops, like, reduction):
     check(ops, "cross_entropy", x[0], torch.tensor(7, device=x.device), **named)
     check(ops, "cross_entropy", x.view(4, 10, 5, 10), targets([4, 5, 10], 10, x.device), **named)
     check(ops, "cross_entropy", x + 3000, targets([40], 50, x.device), **named)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [2100, 8300])
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+def test_cross_entropy_with_several_rows_to_a_program(ops, dtype, rows, smoothing):
+    for cols in (cols for cols in WIDTHS if 1 < cols <= 12295):
+        x, target = randn(rows, cols, like=(dtype, "cuda")), targets([rows], cols, "cuda")
+        check(ops, "cross_entropy", x * 2, target, reduction="none", label_smoothing=smoothing)
+
+
+def test_cross_entropy_under_autocast_takes_a_gradient_in_fp32(ops, device):
+    x = randn(9, 300, like=(torch.float16, device)).requires_grad_()
+    target, incoming = targets([9], 300, device), torch.full((9,), 70000.0, device=device)
+    with torch.autocast(device, torch.float16):
+        losses = ops.cross_entropy(x, target, reduction="none")
+    exact = torch.nn.functional.cross_entropy(x.float(), target, reduction="none")
+    ours, theirs = (torch.autograd.grad(loss, x, incoming)[0] for loss in (losses, exact))
+    torch.testing.assert_close(ours, theirs)
 
 
 def test_cross_entropy_of_many_rows(ops, device):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from .._elementwise import GATED
-from .._gated import PROJECTED, packed_swiglu
+from .._gated import PROJECTED, gate_and_up, packed_swiglu
 from .._norms import layer_norm, normalize, rms_norm
 from .._operator import DTYPES, PLAIN, autocast_dtype, autocasting
 from .._private import intercepted
@@ -112,13 +112,14 @@ class GatedMLP(Replacement):
     def __call__(self, module: nn.Module, /, *positional: object, **named: object) -> object:
         if len(positional) != 1 or named or not self.assumptions.hold(module):
             return super().__call__(module, *positional, **named)
-        gate, down = getattr(module, self.gate)(*positional), getattr(module, self.down)
+        (x,), down = positional, getattr(module, self.down)
         if self.up is None:
+            gate = getattr(module, self.gate)(x)
             if is_supported(gate) and not is_sharded(gate) and gate.shape[-1] % 2 == 0:
                 return down(packed_swiglu(gate))
             gate, up = gate.chunk(2, -1)
         else:
-            up = getattr(module, self.up)(*positional)
+            gate, up = _both(x, getattr(module, self.gate), getattr(module, self.up))
         if not (is_supported(gate) and gate.dtype == up.dtype and gate.shape == up.shape):
             return down(_EAGER[self.kernel](gate) * up)
         if _can_project(gate, up, down):
@@ -127,6 +128,16 @@ class GatedMLP(Replacement):
             bias = down.bias.to(narrow) if narrow and down.bias is not None else down.bias
             return PROJECTED[self.kernel](gate, up, weight, bias)
         return down(GATED[self.kernel](gate, up))
+
+
+def _both(x: object, gate: nn.Module, up: nn.Module) -> tuple[Tensor, Tensor]:
+    """`gate(x), up(x)`. If they are plain products in which everything learns, we do their work."""
+    recording = torch.is_grad_enabled() and not (intercepted() or autocasting())
+    if recording and type(x) is Tensor and x.requires_grad and x.numel() and not x.is_nested:
+        learners = [m for m in (gate, up) if is_plain_linear(m) and m.weight.requires_grad]
+        if len(learners) == 2 and gate.bias is None and up.bias is None:
+            return gate_and_up(x, gate.weight, up.weight)  # type: ignore[no-any-return]
+    return gate(x), up(x)
 
 
 def _can_project(gate: Tensor, up: Tensor, down: nn.Module) -> bool:
