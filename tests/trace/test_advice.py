@@ -220,19 +220,20 @@ def test_attention_that_fell_back_is_not_told_to_call_what_it_calls(tmp_path):
 
 
 @needs_shared
-def test_owlv2_loses_most_to_its_loader_and_nearly_as_much_to_attention():
+def test_owlv2_loses_about_as_much_to_attention_as_to_its_loader():
     result = trace.load(SHARED / "public" / "tl_h100_owlv2").advise()
-    loader, attention = result["findings"][:2]
+    attention, loader = result["findings"][:2]
     assert (result["verdict"][0]["verdict"], loader["kind"]) == ("input-bound", "data_loader")
     # With no workers, the device waits about 123 ms for each of the four batches after the first.
     assert loader["saving_us"] == pytest.approx(4 * 123_000, rel=0.01)
     assert attention["title"] == "Fuse attention"
     # Its kernels take 493 ms. On an H100, fusing an attention of this shape saved 3,670 us a call.
     assert attention["saving_us"] == pytest.approx(120 * 3670, rel=0.1)
+    assert any(loader["title"] in note and "upper bound" in note for note in result.notes)
 
 
-@pytest.mark.parametrize(("wait", "first"), [(540, "fusion"), (620, "data_loader")])
-def test_idle_time_and_device_work_are_ranked_alike(tmp_path, wait, first):
+@pytest.mark.parametrize(("wait", "first"), [(620, "fusion"), (820, "data_loader")])
+def test_idle_time_comes_first_only_if_it_is_clearly_larger(tmp_path, wait, first):
     loader = op("enumerate(DataLoader)#_Iter.__next__", 650, wait)
     events = [*unfused_attention(), loader, *launched("next", 650 + wait, 655 + wait, 10)]
     assert load(tmp_path, events).advise()["findings"][0]["kind"] == first

@@ -18,6 +18,9 @@ from kernelkiln.trace._kinds import Kind, Work
 from kernelkiln.trace._result import Row, Tables
 
 _WORTH_REPORTING = 0.001  # of the time on a device
+# A saving of idle time is the most that could be gained, and the profiler inflates it. Other
+# savings are what is likely to be gained. So in the ranking, the former counts for this share.
+_IDLE_WEIGHT = 0.75
 
 
 @dataclass(frozen=True)
@@ -89,8 +92,13 @@ def merge(tables: Tables) -> Tables:
         rows.append(_row(worst, saving, time, steps) | {"evidence": where + worst.evidence})
     rows += [_row(finding, finding.saving, time, steps) for finding in _stragglers(tables)]
     rows = [row for row in rows if row["saving_us"] * 1000 > _WORTH_REPORTING * time > 0]
-    rows.sort(key=lambda row: row["saving_us"], reverse=True)
+    rows.sort(key=_rank, reverse=True)
     notes = []
+    if rows and (largest := max(rows, key=lambda row: row["saving_us"])) is not rows[0]:
+        notes.append(
+            f'"{largest["title"]}" could save more than the first finding, but its figure is an '
+            f"upper bound, and counts for {_IDLE_WEIGHT:.0%} in the ranking"
+        )
     if not rows:
         notes.append(
             f"no stall or fusion was found that would save {_WORTH_REPORTING:.1%} of the time; "
@@ -99,6 +107,10 @@ def merge(tables: Tables) -> Tables:
     roofs = sum((device.roofs for device in devices), Counter[str]())
     verdict = _verdict.verdict(shares, roofs, rows[0] if rows else None, devices[0].by_name)
     return {"findings": rows, "verdict": [verdict], "notes": notes}
+
+
+def _rank(row: Row) -> float:
+    return float(row["saving_us"] * (_IDLE_WEIGHT if row["kind"] in _verdict.WAITS else 1))
 
 
 def _row(finding: Finding, saving: float, time: float, steps: float) -> Row:

@@ -6,7 +6,7 @@ from kernelkiln.trace._advice._roofline import Measured
 from kernelkiln.trace._result import Row
 
 # The causes that are not kernels at work, by the kind of their finding: (verdict, where it goes).
-_WAITS = {
+WAITS = {
     "launch_bound": ("launch-bound", "spent waiting for the next launch"),
     "compile": ("stalled by compiling", "spent waiting for a compiler"),
     "data_loader": ("input-bound", "spent waiting for data"),
@@ -37,19 +37,19 @@ def roofline_times(measured: list[Measured]) -> Counter[str]:
 def verdict(shares: Counter[str], roofs: Counter[str], first: Row | None, by_name: bool) -> Row:
     """`shares` is the time by cause, and `first` is the first finding."""
     whole = shares.total() or 1
-    idle = sum(shares[cause] for cause in _WAITS)
-    wait = max(_WAITS, key=shares.__getitem__)
+    idle = sum(shares[cause] for cause in WAITS)
+    wait = max(WAITS, key=shares.__getitem__)
     talking = shares["communication"] + shares["pipeline_bubble"]
     rivals = {"idle": idle, "communication": talking, "copies": shares["copies"]}
     largest = max(rivals, key=rivals.__getitem__)
     summary = _breakdown(shares, idle, talking, by_name)
     if idle >= whole / 10:
-        summary += f" The largest part of its idle time is {_WAITS[wait][1]}."
+        summary += f" The largest part of its idle time is {WAITS[wait][1]}."
     if rivals[largest] < min(_DECISIVE_SHARE * whole, shares["compute"] + 1):
         cause, (name, reason) = "fusion", _limit_of_kernels(roofs)
         summary += f" {reason}"
     elif largest == "idle":
-        cause, name = wait, _WAITS[wait][0]
+        cause, name = wait, WAITS[wait][0]
         name = name if idle > whole / 2 else name.replace("mostly", "often")
     elif largest == "copies":
         cause, name = "pageable_copy", "copy-bound"
@@ -58,7 +58,7 @@ def verdict(shares: Counter[str], roofs: Counter[str], first: Row | None, by_nam
     else:
         cause, name = "communication", "communication-bound"
     if first and first["kind"] != cause and first["saving_percent"] >= 1:
-        summary += " The first finding has another cause: findings are ranked by their gain."
+        summary += " The first finding has another cause: findings are ranked by their likely gain."
     return {"verdict": name, "summary": summary}
 
 
