@@ -19,7 +19,7 @@ from serve_speed_workloads import load_workload
 from triton.runtime.jit import JITFunction
 
 ROUNDS = 15
-HOST_ROUNDS = 5
+HOST_ROUNDS = 15
 GRAPH_MICROSECONDS = 1500
 MAX_LAUNCHES = 50
 
@@ -103,7 +103,8 @@ def compare(launch, wheel):
             host["served"].append(host_microseconds(launch))
     return {
         "device": {way: statistics.median(times) for way, times in device.items()},
-        "host": {way: statistics.median(times) for way, times in host.items()},
+        # A shared host slows down for milliseconds at a time, which a median would not leave out.
+        "host": {way: min(times) for way, times in host.items()},
         "narrow": [found.reason for found in serving.narrow],
     }
 

@@ -164,10 +164,17 @@ def test_other_misses_warn_once_compile_and_can_be_fed_back(recorded, wheel, lib
         calls()
 
 
+def test_constexpr_functions_give_the_same_results_on_the_host(serving):
+    assert [triton.cdiv(7, 2), triton.cdiv(tl.constexpr(7), 2), triton.cdiv(7, y=2)] == [4, 4, 4]
+    assert type(triton.next_power_of_2(tl.constexpr(5))) is int
+    with pytest.raises(ZeroDivisionError):
+        triton.cdiv(7, 0)
+
+
 def test_closing_restores_triton(wheel, library):
     def state():
-        function = triton.JITFunction
-        return function.run, function.__getitem__, Autotuner.run, triton.runtime.driver._active
+        function, driver = triton.JITFunction, triton.runtime.driver._active
+        return function.run, function.__getitem__, Autotuner.run, triton.cdiv.__call__, driver
 
     with contextlib.suppress(RuntimeError):  # A GPU's driver stays, whoever first asks for it.
         triton.runtime.driver.active.get_current_target()

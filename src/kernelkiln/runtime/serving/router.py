@@ -20,7 +20,7 @@ from ..jitcall import driver
 from ..jitcall.arguments import launchable
 from ..jitcall.call import OPTIONS, options_of
 from ..jitcall.patching import Layer, Patch
-from . import compiles
+from . import compiles, host_math
 from .autotune import Autotuning, Probe
 from .dispatch import Match, Route
 from .protocol import GENERATION, SHARED_ROUTER, Binding, Distance, Member, Mismatch
@@ -69,6 +69,7 @@ class Router:
                     Patch(JITFunction, "__getitem__", self._wrap_getitem, Layer.SERVE),
                     *compiles.patches(self),
                     *driver.patches(),
+                    *host_math.patches(),
                 ]
             self._set_servings([serving, *self.servings])
 
