@@ -9,6 +9,7 @@ at empty folders, so that the first compiled call is a cold one.
 import functools
 import importlib
 import itertools
+import math
 import statistics
 import sys
 import tempfile
@@ -21,7 +22,7 @@ from _harness import Report, install
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoModelForCausalLM, LlamaConfig
 
-PROMPT, NEW, PAGE = 512, 256, 64
+PROMPT, NEW = 512, 256
 HALF = {"device": "cuda", "dtype": torch.bfloat16}
 SIZES = {
     "1B": {"num_hidden_layers": 16, "hidden_size": 2048, "intermediate_size": 8192},
@@ -116,7 +117,7 @@ def graph_time(calls):
 
 def attention_inputs(batch, keys, dim):
     """One query for 32 heads, and enough sets of 8 heads of keys that none stays in L2."""
-    count = min(max(2**28 // (batch * keys * dim * 32), 1), 64)
+    count = min(math.ceil(2**28 / (batch * keys * dim * 32)), 64)
     sets = itertools.cycle(torch.randn(count, 2, batch, 8, keys, dim, **HALF))
     return torch.randn(batch, 32, 1, dim, **HALF), list(itertools.islice(sets, max(count, 4)))
 
@@ -125,27 +126,28 @@ def unpaged_time(function, query, sets):
     return graph_time([functools.partial(function, query, *kv, enable_gqa=True) for kv in sets])
 
 
-def paged_time(ops, query, sets):
+def paged_time(ops, query, sets, page):
     """The same memory, read as pages in a random order."""
     _, batch, heads, keys, dim = sets[0].shape
-    table = torch.randperm(batch * keys // PAGE, device="cuda").int().view(batch, -1)
+    table = torch.randperm(batch * keys // page, device="cuda").int().view(batch, -1)
     where = table, table.new_full((batch,), keys)
-    caches = [kv.view(2, -1, heads, PAGE, dim).transpose(2, 3) for kv in sets]
+    caches = [kv.view(2, -1, heads, page, dim).transpose(2, 3) for kv in sets]
     attend = functools.partial(ops.paged_attention, query[:, :, 0])
     return graph_time([functools.partial(attend, *kv, *where) for kv in caches])
 
 
-def measure_attention(ops, report, dims=(64, 128), batches=(1, 6, 32), lengths=(512, 4096, 32768)):
-    for dim, batch, keys in itertools.product(dims, batches, lengths):
+def measure_attention(ops, report):
+    for dim, batch, keys in itertools.product((64, 128), (1, 3, 8, 18, 32), (512, 3072, 32768)):
         inputs, peers = attention_inputs(batch, keys, dim), []
         for backend in SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION:
             with sdpa_kernel(backend):
                 peers.append(unpaged_time(F.scaled_dot_product_attention, *inputs))
         for name, ours in (
             ("unpaged", unpaged_time(ops.scaled_dot_product_attention, *inputs)),
-            ("paged", paged_time(ops, *inputs)),
+            ("pages of 64", paged_time(ops, *inputs, 64)),
+            ("pages of 16", paged_time(ops, *inputs, 16)),
         ):
-            what = f"{name} attention, batch {batch}, {keys} keys of {dim}"
+            what = f"attention, {name}, batch {batch}, {keys} keys of {dim}"
             report.add(what, ours, min(peers), "us", round(1 / 0.95, 3))
 
 
