@@ -141,8 +141,8 @@ def reduce_losses(losses, saved, out, mean, BLOCK: tl.constexpr):
 def _write_gradient(x, grad_x, where, value, is_label, row_facts, smoothing, floor):
     top, log_mass, factor = row_facts
     probability = exp(value.to(tl.float32) - top - log_mass, x.dtype.element_ty)
-    excess = probability - tl.where(is_label, floor + (1 - smoothing), floor)
-    write(grad_x, where, excess * factor)
+    excess = probability - floor
+    write(grad_x, where, tl.where(is_label, excess + smoothing - 1, excess) * factor)
 
 
 @triton.jit(do_not_specialize=["rows", "cols"])

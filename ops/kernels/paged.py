@@ -23,24 +23,24 @@ _NAN = tl.constexpr(float("nan"))
 _LOAD_IF = tl.constexpr("""{
     .reg .pred listed;
     setp.ne.u32 listed, $2, 0;
-    mov.u32 $0, -1;
     @listed ld.global.u32 $0, [$1];
 }""")
 
 
 @triton.jit
-def _read_pages(entries, listed):
-    """Entries of the page table, or -1.
+def _read_pages(table, width, place):
+    """The entries at `place` in a row of the page table. Past its end, they may be anything.
 
-    Triton would give a load in a loop its own stages and barriers, which cost more than they hide,
-    since the table stays in the L1 cache. It does not do that to assembly.
+    Triton would give a load in a loop its own stages and barriers, which cost more than they hide.
+    It does not do that to assembly.
     """
+    entries = table + tl.minimum(place, width - 1).to(tl.uint32)
     if tl.target_info.is_cuda():
-        operands = [entries.to(tl.int64), listed.to(tl.int32)]
-        pages = tl.inline_asm_elementwise(_LOAD_IF, "=&r,l,r", operands, tl.int32, True, 1)
+        operands = [entries.to(tl.int64), width]
+        pages = tl.inline_asm_elementwise(_LOAD_IF, "=r,l,r", operands, tl.int32, True, 1)
     else:
-        pages = tl.load(entries, mask=listed, other=-1)
-    return pages
+        pages = tl.load(entries, mask=width > 0, other=-1)
+    return pages.to(tl.uint32)
 
 
 @triton.jit
@@ -77,12 +77,13 @@ def paged_attention(
     batch, tokens, group, dim, pages, page_bits, table_width, ragged, window, splits, scale,
     q_token, page_stride, slot_stride, head_stride,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, DIM: tl.constexpr, RUN: tl.constexpr = 1,
-    TURNED: tl.constexpr = False,
+    TURNED: tl.constexpr = False, SMALL: tl.constexpr = False,
 ):  # fmt: skip
     """A tile's rows are the `group` heads that share one head of keys, token after token.
 
     A sequence's queries are its last tokens. Each sees itself and `window` - 1 keys before it.
-    Pages have at least RUN keys, so the table is read once for so many.
+    Pages have at least RUN keys, so the table is read once for so many. SMALL says that the
+    strides of pages and slots fit in 32 bits, which halves the work for each address.
     """
     wait_for_earlier_kernels(START_NEXT=False)
     sequence, first_token, count, tile = _find_tile(starts, batch, tokens, group, ragged, BLOCK_M)
@@ -99,27 +100,38 @@ def paged_attention(
     earlier = tl.minimum(tl.maximum(tl.load(lengths + sequence), 0) - count, capacity)
     position = per_query(earlier + token, TURNED)
     oldest = tl.maximum(earlier + tile * BLOCK_M // group - window + 1, 0)
-    last = earlier + tl.minimum((tile * BLOCK_M + BLOCK_M - 1) // group + 1, count)
-    first, last = share(oldest // RUN * RUN, last, split, splits, BLOCK_N)
+    last_seen = earlier + tl.minimum((tile * BLOCK_M + BLOCK_M - 1) // group + 1, count)
+    first, last = share(oldest // RUN * RUN, last_seen, split, splits, BLOCK_N)
 
+    # Every query of the tile sees the keys between these two.
+    common = last_seen - window, earlier + tile * BLOCK_M // group + 1
     table += sequence.to(tl.int64) * table_width
+    if SMALL:
+        page_stride, slot_stride = page_stride.to(tl.uint32), slot_stride.to(tl.uint32)
     scale *= LOG2_E
     state, places = empty_state(BLOCK_M, BLOCK_N, DIM, TURNED), tl.arange(0, BLOCK_N)
     runs = 0 if RUN == BLOCK_N else places // RUN * RUN
-    within = (places - runs) * slot_stride + key_head * head_stride
+    within = (places - runs).to(tl.int64) * slot_stride if RUN > 1 else 0
+    keys, values = keys + key_head * head_stride, values + key_head * head_stride
     for start in range(first, last, BLOCK_N):
-        index, sought = start + places, start + runs
-        page = _read_pages(table + (sought >> page_bits), sought < tl.minimum(last, capacity))
-        found, slot = (page >= 0) & (page < pages), sought & ((1 << page_bits) - 1)
-        place = page.to(tl.int64) * page_stride + slot * slot_stride
-        wanted = found & (index >= oldest) & (index < last)
-        offsets, mask = (place + within)[:, None] + column, wanted[:, None] & (column < dim)
+        page = _read_pages(table, table_width, (start + runs) >> page_bits)
+        slot = ((start + runs) & ((1 << page_bits) - 1)).to(tl.uint32)
+        # A page that does not exist is read as the last one, and its scores become NaN.
+        safe = tl.minimum(page, (pages - 1).to(tl.uint32))
+        place = safe.to(tl.int64) * page_stride + slot.to(tl.int64) * slot_stride + within
+        wanted = (places >= oldest - start) & (places < last - start)
+        offsets, mask = (
+            place[:, None] + column,
+            wanted[:, None] & (column < tl.where(pages > 0, dim, 0)),
+        )
         key = tl.load(keys + offsets, mask=mask, other=0.0)
         value = tl.load(values + offsets, mask=mask, other=0.0)
+        found = (page < pages.to(tl.uint32)) & (start + runs < capacity)
         factor = tl.where(tl.broadcast_to(found, BLOCK_N), scale, _NAN)
         scores = score(query, key, TURNED) * per_key(factor, TURNED)
-        distance = position - per_key(index, TURNED)
-        scores = tl.where((distance >= 0) & (distance < window), scores, NOTHING)
+        if (start < common[0]) | (start + BLOCK_N > common[1]):
+            distance = position - per_key(start + places, TURNED)
+            scores = tl.where((distance >= 0) & (distance < window), scores, NOTHING)
         state = add_block(state, scores, value, TURNED)
     start_next_kernel()
     out_row = (first_token + token).to(tl.int64) * (tl.num_programs(1) * group) + head

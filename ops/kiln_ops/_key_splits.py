@@ -1,6 +1,7 @@
 """Splits attention's keys among programs, when the queries alone would leave the device idle."""
 
 import functools
+import math
 from typing import NamedTuple
 
 import torch
@@ -10,7 +11,7 @@ from ._operator import KERNELS, allocator
 
 merge_kernel = KERNELS["merge_attention"]
 _PART_EXTRA = 4  # As in kernels/attention_state.py.
-_SHORT = 1024  # Halving so few keys saves less time than the merge takes.
+_SHORT = 1024  # So many keys take about as long as it does to start a program and merge its part.
 
 
 class _Limits(NamedTuple):
@@ -33,7 +34,16 @@ def count_splits(device: torch.device, tiles: int, keys: int) -> int:
     """How many programs share the keys of each of `tiles` tiles of queries."""
     programs, least_keys, most_splits = _limits(device)
     splits = max(min(programs // max(tiles, 1), keys // least_keys, most_splits), 1)
-    return 1 if splits == 2 and keys <= _SHORT else splits
+    if splits == 2 and keys <= _SHORT:
+        return 1
+
+    def worth(count: int) -> float:
+        """The share of the device that the waves of programs use, less the cost of each split."""
+        return tiles * count / (math.ceil(tiles * count / programs) * programs) - count / 100
+
+    if not tiles or worth(splits) > 0.78:
+        return splits
+    return max(range(splits, max(min(keys // _SHORT, 16), splits) + 1), key=worth)
 
 
 def parts_for(query: Tensor, rows: int, splits: int) -> Tensor:

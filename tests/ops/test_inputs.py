@@ -130,7 +130,8 @@ def test_more_than_2_to_the_31_elements(ops, huge, name):
         return out[-8:].clone(), torch.autograd.grad(out, x, out)[0][-8:].clone()
 
     huge[-8:].normal_()
-    assert all(map(torch.equal, last_rows(huge), last_rows(huge[-8:].clone())))
+    # Fewer rows than this would get other variants, which sum in another order.
+    assert all(map(torch.equal, last_rows(huge), last_rows(huge[-300:].clone())))
 
 
 def test_more_than_2_to_the_31_elements_elsewhere(ops, huge):

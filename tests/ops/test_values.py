@@ -70,9 +70,9 @@ def test_norms(ops, like, name):
 def test_norms_of_any_number_of_rows(ops, device, rows):
     like, most = (torch.bfloat16, device), 300_000 if device == "cpu" else 30_000_000
     for cols in (cols for cols in WIDTHS if cols > 2 and rows * cols <= most):
-        x, residual = randn(2, rows, cols, like=like)
-        weight, bias = randn(cols, like=like), randn(cols, like=like)
-        check(ops, "add_rms_norm", x.clone(), residual.clone(), (cols,), weight, 1e-5)
+        x, weight, bias = (randn(*shape, like=like) for shape in ((rows, cols), (cols,), (cols,)))
+        # This sum is exact. Rounding it would decide the errors of a few values by luck.
+        check(ops, "add_rms_norm", x, x * -0.5, (cols,), weight, 1e-5)
         check(ops, "layer_norm", x + 0.5, (cols,), weight, bias, 1e-5)
 
 
@@ -117,9 +117,14 @@ def test_layer_norm_far_from_zero(ops, device, cols):
     check(ops, "layer_norm", x, (cols,))
 
 
+def peaked_rows(cols):
+    """A few large values decide a softmax's error in each row, so few rows leave it to luck."""
+    return max(rows_for(cols), min(66, 2_000_000 // cols))
+
+
 def test_softmax(ops, like):
     for cols in WIDTHS:
-        check(ops, "softmax", randn(rows_for(cols), cols, like=like) * 2, -1)
+        check(ops, "softmax", randn(peaked_rows(cols), cols, like=like) * 2, -1)
 
 
 @pytest.mark.parametrize("cols", [33000, 33001])
@@ -156,7 +161,8 @@ def targets(shape, classes, device, ignored=-100):
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 def test_cross_entropy(ops, like, reduction, smoothing):
     for cols in WIDTHS if reduction != "sum" else [100]:
-        x, target = randn(rows_for(cols), cols, like=like), targets([rows_for(cols)], cols, like[1])
+        x = randn(peaked_rows(cols), cols, like=like)
+        target = targets([len(x)], cols, like[1])
         check(ops, "cross_entropy", x * 2, target, reduction=reduction, label_smoothing=smoothing)
 
 
