@@ -7,6 +7,7 @@ from .attention_state import (
     LOG2_E,
     add_block,
     add_values,
+    add_weights,
     empty_state,
     per_key,
     per_query,
@@ -45,14 +46,18 @@ def _absorb(
     for start in range(first, last, BLOCK_N):
         scores = score(query, READ(keys, start, BLOCK_N, DIM, EDGE), TURNED)
         if EDGE:
-            seen = per_key(start + tl.arange(0, BLOCK_N), TURNED) < per_query(limit, TURNED)
-            scores = tl.where(seen, scores * scale, NOTHING)
+            index = start + per_key(tl.arange(0, BLOCK_N), TURNED)
+            scores = tl.where(index < per_query(limit, TURNED), scores * scale, NOTHING)
+        if TURNED:
             state = add_block(state, scores, READ(values, start, BLOCK_N, DIM, EDGE), TURNED)
         else:
-            raised = tl.maximum(state[1], tl.max(scores, axis=1) * scale)
-            powers = tl.exp2(scores * scale - raised[:, None])
+            factor = 1.0 if EDGE else scale
+            raised = tl.maximum(state[1], tl.max(scores, axis=1) * factor)
+            powers = tl.exp2(scores * factor - raised[:, None])
+            decay, mass = add_weights(state, raised, powers, TURNED)
+            # Reading the values any sooner takes so many registers that fewer programs fit.
             value = READ(values, start, BLOCK_N, DIM, EDGE)
-            state = add_values(state, raised, powers, value, TURNED)
+            state = add_values(state[0], decay, powers, value, TURNED), raised, mass
     return state
 
 
@@ -65,11 +70,13 @@ def _attend(
     limit = tl.where(causal != 0, tl.minimum(start + 1 + tl.arange(0, BLOCK_M), N), N)
     whole = tl.where(causal != 0, tl.minimum(start + 1, N), N) // BLOCK_N * BLOCK_N
     last = tl.where(causal != 0, tl.minimum(start + BLOCK_M, N), N)
-    first, last = share(0, last, split, splits, BLOCK_N)
+    first = 0
+    if splits is not None:
+        first, last = share(0, last, split, splits, BLOCK_N)
+        whole = tl.maximum(tl.minimum(whole, last), first)
     scale *= LOG2_E
     state = empty_state(BLOCK_M, BLOCK_N, query.shape[1], TURNED)
     if not TURNED:  # With few queries, masks cost less than starting a second loop does.
-        whole = tl.maximum(tl.minimum(whole, last), first)
         state = _absorb(
             state, query, keys, values, first, whole, limit, scale, READ, BLOCK_N, False, False
         )
@@ -121,7 +128,18 @@ def attention_tma(
     query = _read_by_descriptor((q, batch, head), start, BLOCK_M, DIM, True)
     keys, values = (k, batch, head // group), (v, batch, head // group)
     total, _, mass = _attend(
-        query, keys, values, start, N, scale, causal, 0, 1, _read_by_descriptor, BLOCK_N, False
+        query,
+        keys,
+        values,
+        start,
+        N,
+        scale,
+        causal,
+        None,
+        None,
+        _read_by_descriptor,
+        BLOCK_N,
+        False,
     )
     result = total * reciprocal(mass)[:, None]
     out.store([batch, head, start, 0], result.to(out.dtype).reshape(1, 1, BLOCK_M, DIM))

@@ -59,28 +59,36 @@ def empty_state(QUERIES: tl.constexpr, KEYS: tl.constexpr, DIM: tl.constexpr, TU
 
 
 @triton.jit
-def add_values(state, raised, powers, value, TURNED: tl.constexpr):
-    """The state after one more block, whose weights `powers` are relative to the score `raised`."""
-    total, top, mass = state
+def add_weights(state, raised, powers, TURNED: tl.constexpr):
+    """The factor by which the sums shrink, and the new sum of weights.
+
+    The block's weights, `powers`, are relative to the score `raised`.
+    """
+    _, top, mass = state
     decay = tl.exp2(top - raised)
+    mass = mass * decay[None, :] + powers if TURNED else mass * decay + tl.sum(powers, axis=1)
+    return decay, mass
+
+
+@triton.jit
+def add_values(total, decay, powers, value, TURNED: tl.constexpr):
     if TURNED:
-        mass = mass * decay[None, :] + powers
         total = tl.dot(value.T, powers.to(value.dtype), total * decay[None, :])
+    elif value.dtype == tl.float32:
+        # One running sum over all the keys would lose more than fp32 can spare.
+        total = tl.fma(total, decay[:, None], _product(powers, value))
     else:
-        mass = mass * decay + tl.sum(powers, axis=1)
-        if value.dtype == tl.float32:
-            # One running sum over all the keys would lose more than fp32 can spare.
-            total = tl.fma(total, decay[:, None], _product(powers, value))
-        else:
-            total = tl.dot(powers.to(value.dtype), value, total * decay[:, None])
-    return total, raised, mass
+        total = tl.dot(powers.to(value.dtype), value, total * decay[:, None])
+    return total
 
 
 @triton.jit
 def add_block(state, scores, value, TURNED: tl.constexpr):
     """The state after one more block, whose `scores` are scaled and masked."""
     raised = tl.maximum(state[1], tl.max(scores, axis=0 if TURNED else 1))
-    return add_values(state, raised, tl.exp2(scores - per_query(raised, TURNED)), value, TURNED)
+    powers = tl.exp2(scores - per_query(raised, TURNED))
+    decay, mass = add_weights(state, raised, powers, TURNED)
+    return add_values(state[0], decay, powers, value, TURNED), raised, mass
 
 
 @triton.jit

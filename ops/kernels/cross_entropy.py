@@ -107,7 +107,9 @@ def cross_entropy(
     tl.store(saved + 1 + rows + row, log_mass, mask=row < rows)
     program, only = tl.program_id(0).to(tl.int64), tl.arange(0, 1)
     if reduced:
-        summed, weights = tl.sum(loss, axis=0), tl.sum(tl.where(counted, worth, 0.0), axis=0)
+        # The roundings of a sum in fp32 would show in a result that is fp32 too.
+        summed = tl.sum(loss.to(tl.float64 if tl.float32 == T else tl.float32), axis=0)
+        summed, weights = summed.to(tl.float32), tl.sum(tl.where(counted, worth, 0.0), axis=0)
         if alone:
             denominator = tl.where(mean != 0, weights, 1.0)
             tl.store(saved + only, denominator, mask=program == 0)

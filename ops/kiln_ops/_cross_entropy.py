@@ -14,6 +14,7 @@ from ._operator import (
     autocasting,
     like,
     operator,
+    watched,
     wrong_shape,
 )
 from ._softmax import count_parts, part_totals
@@ -151,6 +152,10 @@ def cross_entropy(
     shape = input.shape
     if len(shape) != 2 or target.shape != (shape[0],) or weight is not None or label_smoothing:
         _check(input, target, weight, label_smoothing)
+    elif type(input) is Tensor is type(target) and not (
+        watched() or input.requires_grad or autocasting() or input.is_meta
+    ):  # The commonest call of inference. On a small tensor, each step in Python shows.
+        return _run(input, target, None, ignore_index, 0.0, reduction, input.dtype)[0]
     # Autocast asks for fp32, which the kernel computes in anyway: the logits need no wider copy.
     dtype = float32 if autocasting() and autocast_dtype(input) else input.dtype
     if weight is not None:

@@ -27,6 +27,12 @@ def serves(variant, target):
     return is_for_target and "bf16" in variant.get("dtypes", ["bf16"])
 
 
+def build(document, folder, target):
+    shutil.copytree(REPOSITORY / "ops" / "kernels", folder / "kernels")
+    (folder / "pyproject.toml").write_text(tomlkit.dumps(document), "utf-8")
+    return kernelkiln.build_wheel(folder, targets=[target])
+
+
 @pytest.mark.parametrize("target", ["cuda:sm_90", "hip:gfx942"])
 def test_each_function_compiles(tmp_path, target):
     document = tomllib.loads((REPOSITORY / "ops" / "pyproject.toml").read_text("utf-8"))
@@ -43,8 +49,19 @@ def test_each_function_compiles(tmp_path, target):
             tool["kernels"][f"{name}_once"] = table | dtypes
     # Only the kernels for Hopper's copy engine have nothing for AMD.
     assert len(tool["kernels"]) >= len(by_source) - (target != "cuda:sm_90")
-    shutil.copytree(REPOSITORY / "ops" / "kernels", tmp_path / "kernels")
-    (tmp_path / "pyproject.toml").write_text(tomlkit.dumps(document), "utf-8")
-    result = kernelkiln.build_wheel(tmp_path, targets=[target])
+    result = build(document, tmp_path, target)
     assert len(result.wheels) == 1
     assert result.compiled + result.cached == len(tool["kernels"])
+
+
+@pytest.mark.triton_versions
+def test_three_programs_of_narrow_attention_fit_on_a_multiprocessor(tmp_path):
+    """With two, it takes a quarter longer, and a small change to the source can tip it over."""
+    document = tomllib.loads((REPOSITORY / "ops" / "pyproject.toml").read_text("utf-8"))
+    tool = document["tool"]["kernelkiln"]
+    table = tool["kernels"]["attention_tma"]
+    narrow = [variant for variant in table["variants"] if variant["DIM"] == 64]
+    tool["kernels"] = {"attention": table | {"variants": narrow, "dtypes": ["bf16"], "shapes": []}}
+    (wheel,) = build(document, tmp_path, "cuda:sm_90").wheels
+    (form,) = kernelkiln.inspect_wheel(wheel)["kernels"][0]["forms"]
+    assert 3 * form["threads"] * form["registers"] <= 65536
