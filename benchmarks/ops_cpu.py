@@ -26,7 +26,7 @@ def main(wheel, folder):
         def compare(what, ours, eager, inputs, count):
             calls = {"ours": ours, "eager": eager}
             calls = {way: functools.partial(call, *inputs) for way, call in calls.items()}
-            times = host_times(calls, count, rounds=9)
+            times = host_times(calls, count, rounds=41)
             report.add(what, times["ours"], times["eager"], "us", 1.0)
 
         for dtype in torch.float32, torch.bfloat16:

@@ -120,10 +120,8 @@ def paged_attention(
         safe = tl.minimum(page, (pages - 1).to(tl.uint32))
         place = safe.to(tl.int64) * page_stride + slot.to(tl.int64) * slot_stride + within
         wanted = (places >= oldest - start) & (places < last - start)
-        offsets, mask = (
-            place[:, None] + column,
-            wanted[:, None] & (column < tl.where(pages > 0, dim, 0)),
-        )
+        offsets = place[:, None] + column
+        mask = wanted[:, None] & (column < tl.where(pages > 0, dim, 0))
         key = tl.load(keys + offsets, mask=mask, other=0.0)
         value = tl.load(values + offsets, mask=mask, other=0.0)
         found = (page < pages.to(tl.uint32)) & (start + runs < capacity)

@@ -12,6 +12,8 @@ from ._operator import KERNELS, allocator
 merge_kernel = KERNELS["merge_attention"]
 _PART_EXTRA = 4  # As in kernels/attention_state.py.
 _SHORT = 1024  # So many keys take about as long as it does to start a program and merge its part.
+# Below this share of the device, up to so many splits are tried, to see if they fill more of it.
+_FULL_ENOUGH, _MOST_TO_FILL = 0.78, 16
 
 
 class _Limits(NamedTuple):
@@ -41,9 +43,9 @@ def count_splits(device: torch.device, tiles: int, keys: int) -> int:
         """The share of the device that the waves of programs use, less the cost of each split."""
         return tiles * count / (math.ceil(tiles * count / programs) * programs) - count / 100
 
-    if not tiles or worth(splits) > 0.78:
+    if not tiles or worth(splits) > _FULL_ENOUGH:
         return splits
-    return max(range(splits, max(min(keys // _SHORT, 16), splits) + 1), key=worth)
+    return max(range(splits, max(min(keys // _SHORT, _MOST_TO_FILL), splits) + 1), key=worth)
 
 
 def parts_for(query: Tensor, rows: int, splits: int) -> Tensor:

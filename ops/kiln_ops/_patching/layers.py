@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
-from typing import TypeGuard
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -130,7 +130,7 @@ class GatedMLP(Replacement):
         return down(GATED[self.kernel](gate, up))
 
 
-def _both(x: object, gate: nn.Module, up: nn.Module) -> tuple[Tensor, Tensor]:
+def _both(x: Any, gate: nn.Module, up: nn.Module) -> tuple[Tensor, Tensor]:
     """`gate(x), up(x)`. If they are plain products in which everything learns, we do their work."""
     recording = torch.is_grad_enabled() and not (intercepted() or autocasting())
     if recording and type(x) is Tensor and x.requires_grad and x.numel() and not x.is_nested:

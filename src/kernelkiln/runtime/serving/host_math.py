@@ -7,15 +7,14 @@ plain integers there is nothing to unwrap, and that work takes as long as a serv
 from __future__ import annotations
 
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
-
-from triton.runtime import jit
 
 from ..jitcall.patching import Layer, Patch
 
 
-def patches() -> list[Patch]:
-    """None for a Triton in which they are ordinary functions."""
+def patches(jit: ModuleType) -> list[Patch]:
+    """For `triton.runtime.jit`. A Triton in which they are ordinary functions needs none."""
     owner = getattr(jit, "ConstexprFunction", None)
     return [Patch(owner, "__call__", _wrap_call, Layer.SERVE)] if owner else []
 

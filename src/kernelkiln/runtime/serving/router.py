@@ -13,6 +13,7 @@ from types import MethodType
 from typing import TYPE_CHECKING, Any
 
 from triton import knobs
+from triton.runtime import jit
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction
 
@@ -69,7 +70,7 @@ class Router:
                     Patch(JITFunction, "__getitem__", self._wrap_getitem, Layer.SERVE),
                     *compiles.patches(self),
                     *driver.patches(),
-                    *host_math.patches(),
+                    *host_math.patches(jit),
                 ]
             self._set_servings([serving, *self.servings])
 

@@ -118,7 +118,7 @@ RULES: dict[str, Rule] = {
 
 _KILN_PASSES = {
     "elementwise": {
-        "(gelu|gelu_tanh|silu)": 2,
+        "gelu|gelu_tanh|silu|scale": 2,
         "(gelu|gelu_tanh|silu)_backward|swiglu|geglu|geglu_tanh|add|mul": 3,
     },
     "norm": {
