@@ -15,7 +15,7 @@ ACTIVATIONS = {"silu": 1, "gelu": 2, "gelu_tanh": 3}
 MOST_ROWS = 32
 """More rows are computed correctly, but PyTorch's product is then usually faster."""
 _MOST_WEIGHTS = 3
-_MOST_DEPTH = 2**22  # Offsets within a tile have 32 bits.
+_MOST_DEPTH = 2**24  # Offsets within a tile have 32 bits.
 
 
 class Linear(NamedTuple):

@@ -68,7 +68,7 @@ def _defined_in(function: object, *packages: str) -> bool:
 
 
 def _check_unaltered(name: str, module: nn.Module) -> None:
-    if "_hf_hook" in vars(module):
+    if hasattr(module, "_hf_hook"):
         raise _unsupported(f"{name} is offloaded or dispatched by a hook of accelerate")
     for hook in forward_hooks(module):
         # transformers leaves idle hooks behind once hidden states have been asked for.
