@@ -128,18 +128,8 @@ def attention_tma(
     query = _read_by_descriptor((q, batch, head), start, BLOCK_M, DIM, True)
     keys, values = (k, batch, head // group), (v, batch, head // group)
     total, _, mass = _attend(
-        query,
-        keys,
-        values,
-        start,
-        N,
-        scale,
-        causal,
-        None,
-        None,
-        _read_by_descriptor,
-        BLOCK_N,
-        False,
-    )
+        query, keys, values, start, N, scale, causal, None, None,
+        _read_by_descriptor, BLOCK_N, False,
+    )  # fmt: skip
     result = total * reciprocal(mass)[:, None]
     out.store([batch, head, start, 0], result.to(out.dtype).reshape(1, 1, BLOCK_M, DIM))

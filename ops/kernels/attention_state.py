@@ -10,7 +10,8 @@ and the sums are transposed too. Each row then keeps its own sum of weights, whi
 import triton
 import triton.language as tl
 
-from .overlap import wait_for_earlier_kernels
+from .functions import divide
+from .overlap import start_next_kernel, wait_for_earlier_kernels
 from .softmax import LOWEST
 
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -100,9 +101,19 @@ def share(first, last, split, splits, BLOCK_N: tl.constexpr):
 
 
 @triton.jit
-def reciprocal(mass):
+def reciprocal(mass, T: tl.constexpr = tl.float32):
     """As in PyTorch, a query that gives every key -inf yields zeros."""
-    return tl.where(mass == 0, 0.0, tl.div_rn(1.0, mass))
+    return tl.where(mass == 0, 0.0, divide(1.0, mass, T))
+
+
+@triton.jit
+def write_part(state, parts, row, live, dim, split, splits):
+    """Store one split's part of these rows of the result. The state is not TURNED."""
+    total, top, mass = state
+    part = (parts + (row * splits + split) * (dim + _PART_EXTRA))[:, None]
+    column = tl.arange(0, total.shape[1])[None, :]
+    tl.store(part + column, total, mask=live[:, None] & (column < dim))
+    tl.store(part + dim + tl.arange(0, 2)[None, :], tl.join(top, mass), mask=live[:, None])
 
 
 @triton.jit
@@ -111,27 +122,26 @@ def write_state(state, out, parts, row, live, dim, split, splits, TURNED: tl.con
     total, top, mass = state
     if TURNED:
         total, mass = total.T, tl.sum(mass, axis=0)
-    column = tl.arange(0, total.shape[1])[None, :]
-    mask = live[:, None] & (column < dim)
     if splits == 1:
-        tl.store(out + row[:, None] * dim + column, total * reciprocal(mass)[:, None], mask=mask)
+        column = tl.arange(0, total.shape[1])[None, :]
+        result = total * reciprocal(mass, out.dtype.element_ty)[:, None]
+        tl.store(out + row[:, None] * dim + column, result, mask=live[:, None] & (column < dim))
     else:
-        part = parts + (row * splits + split) * (dim + _PART_EXTRA)
-        tl.store(part[:, None] + column, total, mask=mask)
-        tl.store(part + dim, top, mask=live)
-        tl.store(part + dim + 1, mass, mask=live)
+        write_part((total, top, mass), parts, row, live, dim, split, splits)
 
 
 @triton.jit
 def merge_attention(out, parts, dim, splits, SPLITS: tl.constexpr, BLOCK: tl.constexpr):
     """Join the parts that `write_state` left, in a fixed order."""
-    wait_for_earlier_kernels()
+    start_next_kernel()
     row, split = tl.program_id(0).to(tl.int64), tl.arange(0, SPLITS)[:, None]
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     part, live = parts + (row * splits + split) * (dim + _PART_EXTRA), split < splits
+    wait_for_earlier_kernels(START_NEXT=False)
     top = tl.load(part + dim, mask=live, other=LOWEST)
     mass = tl.load(part + dim + 1, mask=live, other=0.0)
     total = tl.load(part + column, mask=live & (column < dim), other=0.0)
     decay = tl.exp2(top - tl.max(top))
-    result = tl.sum(total * decay, axis=0, keep_dims=True) * reciprocal(tl.sum(mass * decay))
+    factor = reciprocal(tl.sum(mass * decay), out.dtype.element_ty)
+    result = tl.sum(total * decay, axis=0, keep_dims=True) * factor
     tl.store(out + row * dim + column, result, mask=column < dim)

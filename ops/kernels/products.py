@@ -8,16 +8,16 @@ import triton
 import triton.language as tl
 
 from .functions import average, inverse_root
-from .rows import add_pairs, read_vector
+from .rows import DONE, USUAL, add_pairs, read_vector
 
 
 @triton.jit
-def read_tiles(source, start, column, OUTS: tl.constexpr):
+def _read_tiles(source, start, column, OUTS: tl.constexpr, POLICY: tl.constexpr = USUAL):
     """A tile of each weight: OUTS rows, at the columns `start + column`."""
     weights, count, depth = source
     out = tl.arange(0, OUTS)[:, None]
     offsets, mask = out * depth + column, (start + column < depth) & (out < count)
-    return [tl.load(weight + start + offsets, mask=mask, other=0.0) for weight in weights]
+    return [tl.load(w + start + offsets, mask, 0.0, eviction_policy=POLICY) for w in weights]
 
 
 @triton.jit
@@ -26,59 +26,80 @@ def _zeros_for(weights, SHAPE: tl.constexpr):
 
 
 @triton.jit
-def _by_thread(values, THREADS: tl.constexpr):
-    """Each thread's sum of its run of each row."""
-    return tl.sum(values.reshape(values.shape[0], THREADS, values.shape[1] // THREADS), axis=2)
+def _by_thread(values, THREADS: tl.constexpr, T: tl.constexpr):
+    """Each thread's sum of its share of each row. Threads read 16 bytes of type T in turns."""
+    RUN: tl.constexpr = 128 // T.primitive_bitwidth
+    runs = values.reshape(values.shape[0], values.shape[1] // (THREADS * RUN), THREADS, RUN)
+    return tl.sum(tl.sum(runs, axis=3), axis=1)
 
 
 @triton.jit
-def _add_tiles(sums, row, tiles, start):
+def read_ahead(source, norm, start, OUTS: tl.constexpr, DEPTH: tl.constexpr):
+    """What `by_threads` needs at column `start`, but for the row: the tiles, then the norm's gains.
+
+    The tiles are the first to leave the cache again, so that the kernels' code, the gains and the
+    keys can stay in it from one step to the next.
+    """
+    gains, has_norm = norm
+    column = tl.arange(0, DEPTH)[None, :]
+    tiles, inside = _read_tiles(source, start, column, OUTS, DONE), start + column < source[2]
+    return tiles, tl.load(gains + start + column, inside & (has_norm != 0), 1.0)
+
+
+@triton.jit
+def _add_tiles(sums, x, depth, start, ahead, NORM: tl.constexpr):
     """Take the tiles at column `start` into the products' sums and the row's squares."""
     totals, squares = sums
-    x, depth, norm, has_norm = row
+    tiles, gains = ahead
     THREADS: tl.constexpr = squares.shape[1]
+    T: tl.constexpr = x.dtype.element_ty
     column = tl.arange(0, tiles[0].shape[1])[None, :]
-    inside = start + column < depth
-    if has_norm:
-        raw = tl.load(x + start + column, mask=inside, other=0.0)
-        gains = tl.load(norm + start + column, mask=inside, other=0.0)
-        values = raw.to(tl.float32)
-        squares += _by_thread(values * values, THREADS)
+    values = tl.load(x + start + column, mask=start + column < depth, other=0.0).to(tl.float32)
+    if NORM:
+        squares += _by_thread(values * values, THREADS, T)
         values *= gains.to(tl.float32)
-    else:
-        values = tl.load(x + start + column, mask=inside, other=0.0).to(tl.float32)
     added = ()
     for index in tl.static_range(len(tiles)):
-        added += (totals[index] + _by_thread(tiles[index].to(tl.float32) * values, THREADS),)
+        added += (totals[index] + _by_thread(tiles[index].to(tl.float32) * values, THREADS, T),)
     return added, squares
 
 
 @triton.jit
-def by_threads(row, source, first_tiles, eps, THREADS: tl.constexpr):
-    """One row on a GPU, perhaps with a norm. Each thread keeps its own sums until the end."""
-    x, depth, _, has_norm = row
+def _add_triples(first, second, third, other_first, other_second, other_third):
+    return first + other_first, second + other_second, third + other_third
+
+
+@triton.jit
+def by_threads(x, source, norm, first, eps, THREADS: tl.constexpr, NORM: tl.constexpr):
+    """One row on a GPU, perhaps with a norm. Each thread keeps its own sums until the end.
+
+    `first` is what `read_ahead` gave for column 0.
+    """
     T: tl.constexpr = x.dtype.element_ty
-    OUTS: tl.constexpr = first_tiles[0].shape[0]
-    DEPTH: tl.constexpr = first_tiles[0].shape[1]
-    sums = _zeros_for(source[0], (OUTS, THREADS)), tl.zeros((1, THREADS), tl.float32)
-    sums = _add_tiles(sums, row, first_tiles, 0)
+    OUTS: tl.constexpr = first[0][0].shape[0]
+    DEPTH: tl.constexpr = first[0][0].shape[1]
+    weights, _, depth = source
+    sums = _zeros_for(weights, (OUTS, THREADS)), tl.zeros((1, THREADS), tl.float32)
+    sums = _add_tiles(sums, x, depth, 0, first, NORM)
     for start in range(DEPTH, depth, DEPTH):
-        tiles = read_tiles(source, start, tl.arange(0, DEPTH)[None, :], OUTS)
-        sums = _add_tiles(sums, row, tiles, start)
+        ahead = read_ahead(source, norm, start, OUTS, DEPTH)
+        sums = _add_tiles(sums, x, depth, start, ahead, NORM)
     totals, squares = sums
 
-    # Each reduction costs barriers, so two tiles share one.
-    if len(totals) == 2:
-        results = tl.reduce(totals, 1, add_pairs, keep_dims=True)
-        if has_norm:
-            factor = inverse_root(average(tl.sum(squares), depth, T) + eps, T)
-            results = results[0] * factor, results[1] * factor
-    elif has_norm:
-        pair = totals[0], tl.broadcast_to(squares, OUTS, THREADS)
-        total, square = tl.reduce(pair, 1, add_pairs, keep_dims=True)
-        results = (total * inverse_root(average(square, depth, T) + eps, T),)
+    # Each reduction costs barriers, so all the sums share one.
+    if NORM:
+        squares = tl.broadcast_to(squares, OUTS, THREADS)
+        if len(totals) == 2:
+            triple = totals[0], totals[1], squares
+            gate, up, square = tl.reduce(triple, 1, _add_triples, keep_dims=True)
+            results = gate, up
+        else:
+            total, square = tl.reduce((totals[0], squares), 1, add_pairs, keep_dims=True)
+            results = (total,)
+        factor = tl.where(norm[1] != 0, inverse_root(average(square, depth, T) + eps, T), 1.0)
+        results = [result * factor for result in results]
     else:
-        results = (tl.sum(totals[0], axis=1, keep_dims=True),)
+        results = [tl.sum(total, axis=1, keep_dims=True) for total in totals]
     return results
 
 
@@ -98,7 +119,7 @@ def by_dots(
         column += tl.arange(0, WARPS)[:, None, None] * (DEPTH // WARPS)
     totals = _zeros_for(weights, (WARPS, OUTS, ROWS) if WARPS > 1 else (OUTS, ROWS))
     for start in range(0, depth, DEPTH):
-        tiles, mask = read_tiles(source, start, column, OUTS), start + column < depth
+        tiles, mask = _read_tiles(source, start, column, OUTS), start + column < depth
         values = tl.load(x + start + (row * depth + column), mask=mask & (row < rows), other=0.0)
         values = values.permute(0, 2, 1) if WARPS > 1 else values.T
         added = ()

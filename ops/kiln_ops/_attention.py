@@ -17,7 +17,7 @@ _kernel, _tma_kernel = KERNELS["attention"], KERNELS["attention_tma"]
 
 
 @functools.cache
-def _is_hopper(device: torch.device) -> bool:
+def is_hopper(device: torch.device) -> bool:
     on_nvidia = device.type == "cuda" and not torch.version.hip
     return bool(on_nvidia and torch.cuda.get_device_capability(device) == (9, 0))
 
@@ -53,7 +53,7 @@ def _run(query: Tensor, key: Tensor, value: Tensor, scale: float, causal: bool) 
         heads, queries, group = key_heads, group, 1
     sizes = heads, group, queries, keys, dim, scale, causal
     splits = count_splits(q.device, batch * heads, keys) if few and not causal else 1
-    large = queries > _FEW and keys and q.element_size() == 2 and _is_hopper(q.device)
+    large = queries > _FEW and keys and q.element_size() == 2 and is_hopper(q.device)
     if large and splits == 1 and _describable(q, k, v, out):
         _tma_kernel(q, k, v, out, batch, *sizes)
         return result

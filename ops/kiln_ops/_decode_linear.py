@@ -13,7 +13,7 @@ from ._operator import KERNELS, operator, wrong_shape
 _kernel, _norm_kernel = KERNELS["decode_linear"], KERNELS["rms_norm"]
 ACTIVATIONS = {"silu": 1, "gelu": 2, "gelu_tanh": 3}
 MOST_ROWS = 32
-"""More rows are computed correctly, but PyTorch's product is then usually faster."""
+"""More rows are computed correctly, but PyTorch's product is then often faster."""
 _MOST_WEIGHTS = 3
 _MOST_DEPTH = 2**24  # Offsets within a tile have 32 bits.
 
@@ -26,6 +26,11 @@ class Linear(NamedTuple):
 class Norm(NamedTuple):
     weight: Tensor
     eps: float
+
+
+def _fuses_norm(x: Tensor) -> bool:
+    """Each program of the product normalizes all the rows, which is free only for one on a GPU."""
+    return x.shape[0] <= 1 and not x.is_cpu
 
 
 def linear_launches(
@@ -45,9 +50,7 @@ def linear_launches(
     running writes them.
     """
     (rows, depth), launches = x.shape, []
-    if norm and (rows > 1 or x.is_cpu):
-        # In the product, every program would normalize all the rows. That is free only on a GPU,
-        # and for one row.
+    if norm and not _fuses_norm(x):
         normed = torch.empty_like(x) if normed is None else normed
         tensors = x, x, norm.weight, x, normed, normed
         launches.append(Launch(_norm_kernel, (*tensors, rows, depth, norm.eps, 0.0, 0, 1, 0)))

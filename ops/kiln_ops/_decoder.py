@@ -1,5 +1,6 @@
 """The state of one generation on the device, and the steps that advance it."""
 
+import functools
 import itertools
 
 import torch
@@ -11,7 +12,7 @@ from ._generation_options import Options
 from ._launches import Launch, Replay, run
 from ._layers import Placement, fused_launches, run_layers
 from ._model_weights import Weights
-from ._operator import KERNELS
+from ._operator import KERNELS, allocator
 from ._paged import Cache, Sequences
 from ._sampling import Sampler
 
@@ -41,13 +42,13 @@ class Decoder:
         self.sampler = Sampler(self.logits, options.sampling, seed)
         if options.sampling.repetition_penalty != 1:
             self.sampler.mark_seen(prompts.to(self.device))
-        ends = torch.zeros(vocab, dtype=torch.int8, device="cpu")
-        ends[[token for token in options.end_tokens if 0 <= token < vocab]] = 1
-        self._ends = ends.to(self.device)
+        self._ends = embeddings.new_zeros(vocab, dtype=torch.int8)
+        self._ends[[token for token in options.end_tokens if 0 <= token < vocab]] = 1
         self._finished = embeddings.new_zeros(batch, dtype=torch.int8)
         self._lengths = self._prompt_lengths.to(self.device, torch.int32)
         self._positions = embeddings.new_empty(batch, dtype=torch.int64)
         self._slots = torch.empty_like(self._positions)
+        self._turns = embeddings.new_empty(batch, 2 * weights.head_dim, dtype=torch.float32)
         self._recent = self._positions.new_empty(KEPT_STEPS, batch)
         self._steps = self._room = 0
         self._pages: list[list[int]] = [[] for _ in range(batch)]
@@ -80,9 +81,12 @@ class Decoder:
         table = [pages + [-1] * (width - len(pages)) for pages in self._pages]
         self._table = torch.tensor(table, dtype=torch.int32, device=self.device)
         # One head's keys lie together in a page, which is the order in which attention reads.
-        shape = (2, count, self._weights.key_heads, _PAGE_SIZE, self._weights.head_dim)
+        heads, dim = self._weights.key_heads, self._weights.head_dim
+        shape = count, _PAGE_SIZE, heads, dim
+        strides = heads * _PAGE_SIZE * dim, dim, _PAGE_SIZE * dim, 1
+        allocate = functools.partial(allocator(self._hidden), shape, strides, self._hidden.dtype)
         for index in range(len(self._weights.layers)):
-            cache = Cache(*self._hidden.new_empty(shape).transpose(2, 3))
+            cache = Cache(allocate(), allocate())
             if old_count:
                 cache.keys[:old_count], cache.values[:old_count] = self._caches[index]
                 self._caches[index] = cache
@@ -91,13 +95,12 @@ class Decoder:
 
     def _prefill(self) -> None:
         """Run the prompts, packed without their padding and a chunk at a time."""
-        real, lengths = self._prompts >= 0, self._prompt_lengths
-        rows, positions = real.nonzero()[:, 0], (real.cumsum(1) - 1)[real]
-        tokens, rows, positions = torch.stack([self._prompts[real], rows, positions]).to(
-            self.device
-        )
-        pages = self._table[rows, positions // _PAGE_SIZE].long()
-        slots = pages * _PAGE_SIZE + positions % _PAGE_SIZE
+        lengths, width = self._prompt_lengths, self._prompts.shape[1]
+        positions = torch.arange(-width, 0, device="cpu") + lengths[:, None]
+        # A sequence's first pages follow each other.
+        slots = positions + lengths.new_tensor([[pages[0] * _PAGE_SIZE] for pages in self._pages])
+        packed = torch.stack([self._prompts, positions, slots])[:, positions >= 0]
+        tokens, positions, slots = packed.contiguous().to(self.device)
         starts = list(itertools.accumulate(lengths.tolist(), initial=0))
         for first in range(0, len(tokens), self._options.prefill_tokens):
             last = min(first + self._options.prefill_tokens, len(tokens))
@@ -114,9 +117,10 @@ class Decoder:
         run(self._choosing_launches())
 
     def _step_launches(self) -> list[Launch]:
-        placement = Placement(Sequences(self._table, self._lengths), self._positions, self._slots)
+        sequences = Sequences(self._table, self._lengths)
+        placement = Placement(sequences, self._positions, self._slots, self._turns)
         layers = fused_launches(self._weights, self._caches, placement, self._hidden)
-        return layers + self._choosing_launches()
+        return [*layers, *self._choosing_launches()]
 
     def _choosing_launches(self) -> list[Launch]:
         """From the last layer's output to the first layer's next input."""
@@ -125,8 +129,9 @@ class Decoder:
         advance = (
             weights.embeddings, self._hidden, sampler.tokens, self._recent, sampler.steps,
             self._finished, self._ends, sampler.seen, self._table, self._lengths, self._positions,
-            self._slots, len(self._hidden), width, vocab, sampler.seen.shape[1],
-            self._table.shape[1], _PAGE_BITS, options.pad_token or 0, KEPT_STEPS,
+            self._slots, weights.inv_freq, self._turns, len(self._hidden), width, vocab,
+            sampler.seen.shape[1], self._table.shape[1], _PAGE_BITS, options.pad_token or 0,
+            KEPT_STEPS, weights.head_dim // 2, weights.rope_scale,
         )  # fmt: skip
         return [
             *linear_launches(

@@ -25,6 +25,12 @@ class Streamer(Protocol):
 
 
 class _Step(NamedTuple):
+    tokens: list[int]
+    scores: Tensor | None
+    logits: Tensor | None
+
+
+class _Queued(NamedTuple):
     tokens: Tensor
     """On the host, once `done` has passed."""
     scores: Tensor | None
@@ -32,15 +38,15 @@ class _Step(NamedTuple):
     done: torch.cuda.Event | None
 
 
-def _queue_step(decoder: Decoder, options: Options, copier: torch.cuda.Stream | None) -> _Step:
+def _queue_step(decoder: Decoder, options: Options, copier: torch.cuda.Stream | None) -> _Queued:
     tokens = decoder.step()
     scores = decoder.sampler.kept_scores() if options.keep_scores else None
     logits = decoder.logits.to(torch.float32, copy=True) if options.keep_logits else None
     if copier is None:
-        return _Step(tokens, scores, logits, None)
+        return _Queued(tokens, scores, logits, None)
     copier.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(copier):
-        return _Step(tokens.to("cpu", non_blocking=True), scores, logits, copier.record_event())
+        return _Queued(tokens.to("cpu", non_blocking=True), scores, logits, copier.record_event())
 
 
 def _steps(decoder: Decoder, options: Options) -> Iterator[_Step]:
@@ -53,7 +59,7 @@ def _steps(decoder: Decoder, options: Options) -> Iterator[_Step]:
     # Streams of this priority come from another pool than those on which steps are captured.
     copier = torch.cuda.Stream(priority=-1) if on_gpu else None
     most_queued = KEPT_STEPS if on_gpu else 1
-    queued: collections.deque[_Step] = collections.deque()
+    queued: collections.deque[_Queued] = collections.deque()
     running, ends = set(range(len(decoder.logits))), set(options.end_tokens)
     for number in range(options.new_tokens):
         while len(queued) < most_queued and number + len(queued) < options.new_tokens:
@@ -67,7 +73,7 @@ def _steps(decoder: Decoder, options: Options) -> Iterator[_Step]:
                 f"generate: at new token {number}, sequence {broken[0]} has nothing to sample "
                 "from: its logits hold NaN or +inf, or are all -inf"
             )
-        yield step._replace(tokens=step.tokens.clone(), done=None)  # Frees the pinned memory.
+        yield _Step(tokens, step.scores, step.logits)
         running = {row for row in running if tokens[row] not in ends}
         if not running:
             return
@@ -136,7 +142,8 @@ def generate(
     chosen = read_options(model, generation_config, options, input_ids.shape[1])
     given = input_ids.to("cpu", torch.int64)
     prompts = _prompts(given, _real_tokens(given, attention_mask, chosen), len(embeddings))
-    given, prompts = (x.repeat_interleave(chosen.copies, dim=0) for x in (given, prompts))
+    if chosen.copies > 1:
+        given, prompts = (x.repeat_interleave(chosen.copies, dim=0) for x in (given, prompts))
 
     steps = []
     on_device = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
@@ -148,11 +155,11 @@ def generate(
         for step in _steps(decoder, chosen):
             steps.append(step)
             if streamer is not None:
-                streamer.put(step.tokens.clone())
+                streamer.put(given.new_tensor(step.tokens))
     if streamer is not None:
         streamer.end()
 
-    new_tokens = torch.stack([step.tokens for step in steps], dim=1)
+    new_tokens = given.new_tensor([step.tokens for step in steps]).T
     sequences = torch.cat([given, new_tokens], dim=1).to(input_ids.device)
     if not chosen.as_record:
         return sequences

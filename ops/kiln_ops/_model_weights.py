@@ -52,6 +52,8 @@ class Weights(NamedTuple):
     key_heads: int
     head_dim: int
     intermediate_size: int
+    inv_freq: Tensor
+    rope_scale: float
 
 
 def _unsupported(what: str) -> NotImplementedError:
@@ -62,9 +64,9 @@ def _class_name(value: object) -> str:
     return f"{type(value).__module__}.{type(value).__qualname__}"
 
 
-def _defined_in(function: object, *packages: str) -> bool:
+def _defined_in(function: object, *prefixes: str) -> bool:
     function = getattr(function, "func", function)  # A partial's.
-    return str(getattr(function, "__module__", "")).startswith(tuple(f"{p}." for p in packages))
+    return str(getattr(function, "__module__", "")).startswith(prefixes)
 
 
 def _check_unaltered(name: str, module: nn.Module) -> None:
@@ -72,12 +74,13 @@ def _check_unaltered(name: str, module: nn.Module) -> None:
         raise _unsupported(f"{name} is offloaded or dispatched by a hook of accelerate")
     for hook in forward_hooks(module):
         # transformers leaves idle hooks behind once hidden states have been asked for.
-        if not _defined_in(hook, "transformers.utils"):
+        if not _defined_in(hook, "transformers.utils."):
             raise _unsupported(f"{name} has the forward hook {hook!r}, which would not be called")
     replaced = vars(module).get("forward")
-    if replaced is not None and not _defined_in(replaced, __package__):  # `patch` keeps the values.
+    # Our own `patch` keeps the values.
+    if replaced is not None and not _defined_in(replaced, f"{__package__}."):
         raise _unsupported(f"the forward method of {name} was replaced by {replaced!r}")
-    if not _defined_in(type(module).forward, "torch", "transformers"):
+    if not _defined_in(type(module).forward, "torch.", "transformers."):
         raise _unsupported(f"the forward method of the class {_class_name(module)} was replaced")
 
 
@@ -259,4 +262,6 @@ def read_weights(model: nn.Module) -> Weights:
         key_heads=key_heads,
         head_dim=head_dim,
         intermediate_size=config.intermediate_size,
+        inv_freq=rotation.inv_freq,
+        rope_scale=rotation.scale,
     )

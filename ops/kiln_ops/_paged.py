@@ -1,5 +1,6 @@
 """A cache of keys and values in pages: rope fused with the write to it, and attention over it."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from ._operator import KERNELS, like, operator, wrong_shape
 
 _attention_kernel, _rope_kernel = KERNELS["paged_attention"], KERNELS["rope_and_cache"]
 _MOST_POSITIONS = 2**29  # The kernels add and subtract positions in 32 bits.
-_NO_WINDOW = 2 * _MOST_POSITIONS
+NO_WINDOW = 2 * _MOST_POSITIONS
 _FEW_QUERIES = 16  # Up to so many for each sequence, the keys are split among programs.
 
 
@@ -50,12 +51,13 @@ def attention_launches(
     pages, page_size, key_heads, _ = cache.keys.shape
     table, lengths, starts = sequences
     batch, table_width = table.shape
-    window = min(window or _NO_WINDOW, _NO_WINDOW)
+    window = min(window or NO_WINDOW, NO_WINDOW)
     splits = 1
     if tokens <= _FEW_QUERIES * batch:
-        splits = count_splits(query.device, batch * key_heads, min(table_width * page_size, window))
+        most_keys = min(table_width * page_size, window)
+        splits = count_splits(query.device, batch * key_heads, most_keys, paged=True)
     parts = parts_for(query, tokens * heads, splits)
-    if starts is not None:
+    if starts is not None and splits > 1:
         parts.zero_()  # A token may belong to no sequence.
     arguments = (
         query, *cache, table, lengths, lengths if starts is None else starts, out, parts,
@@ -69,7 +71,7 @@ def attention_launches(
 
 
 def rope_launch(
-    heads: tuple[Tensor, Tensor, Tensor],
+    heads: Sequence[Tensor],
     cache: Cache,
     positions: Tensor,
     slots: Tensor,

@@ -40,29 +40,46 @@ def paged(randn, lengths, key_heads, dim, page=PAGE):
 
 
 def attend(query, keys, values, table, lengths, starts, window=None):
-    results = []
+    results, dim = [], query.shape[2]
     for row, length, (first, end) in zip(table, lengths, itertools.pairwise(starts), strict=True):
         k, v = (cache[row].flatten(0, 1)[:length].transpose(0, 1) for cache in (keys, values))
         index = torch.arange(length, device=query.device)
         distance = index[length - (end - first) :, None] - index
         mask = (distance >= 0) & (distance < (window or length))
         q = query[first:end].transpose(0, 1)
-        results.append(
-            F.scaled_dot_product_attention(q[None], k[None], v[None], mask, enable_gqa=True)
-        )
+        # PyTorch's GPU kernels need a multiple of 8. It would otherwise compute all in fp32.
+        padded = (F.pad(x[None], (0, -dim % 8)) for x in (q, k, v))
+        result = F.scaled_dot_product_attention(*padded, mask, scale=dim**-0.5, enable_gqa=True)
+        results.append(result[..., :dim])
     return torch.cat(results, dim=2)[0].transpose(0, 1)
 
 
 @pytest.mark.parametrize("window", [None, 1, 37, 600])
 @pytest.mark.parametrize(
     ("heads", "key_heads", "dim", "page"),
-    [(9, 3, 64, 64), (20, 1, 128, 128), (2, 2, 40, 16), (8, 2, 128, 32)],
+    [
+        (9, 3, 64, 64),
+        (20, 1, 128, 128),
+        (2, 2, 40, 16),
+        (8, 2, 128, 32),
+        (4, 2, 36, 64),
+        (15, 3, 99, 16),
+    ],
 )
 def test_decoding_over_pages(ops, randn, heads, key_heads, dim, page, window):
     for lengths in [1300], [1, 64, 65, 700]:
         cache, query = paged(randn, lengths, key_heads, dim, page), randn(len(lengths), heads, dim)
         ours = ops.paged_attention(query, *cache, window=window)
         agrees(ours, attend, query, *cache, range(len(lengths) + 1), window)
+
+
+@pytest.mark.parametrize("page", [16, 64])
+@pytest.mark.parametrize("dim", [64, 128])
+def test_a_few_more_heads_of_keys_than_a_gpu_has_multiprocessors(ops, randn, dim, page):
+    cache, query = paged(randn, [1600, 70], 70, dim, page), randn(2, 140, dim)
+    agrees(ops.paged_attention(query, *cache), attend, query, *cache, range(3))
+    q, (k, v) = randn(1, 140, 1, dim), randn(2, 1, 140, 1600, dim)
+    check(ops, "scaled_dot_product_attention", q, k, v, differentiated=0)
 
 
 @pytest.mark.parametrize("window", [None, 50])
@@ -90,12 +107,9 @@ def test_other_pages_and_a_cache_with_its_heads_first(ops, randn, page):
     )
 
 
-@pytest.mark.parametrize("page_size", [16, 64])
+@pytest.mark.parametrize("page_size", [4, 16, 64])
 @pytest.mark.parametrize("length", [100, 700])
-def test_a_bad_page_or_length_spoils_only_its_own_sequence(ops, device, length, page_size):
-    def randn(*shape):
-        return torch.randn(shape, device=device)
-
+def test_a_bad_page_or_length_spoils_only_its_own_sequence(ops, randn, length, page_size):
     keys, values, table, lengths = paged(randn, [length] * 3, 1, 64, page_size)
     query, capacity = randn(3, 2, 64), table.shape[1] * page_size
     good = ops.paged_attention(query, keys, values, table, lengths)
@@ -115,11 +129,14 @@ def test_a_bad_page_or_length_spoils_only_its_own_sequence(ops, device, length, 
         assert not ops.paged_attention(query, keys, values, table, lengths)[1].any()
 
 
-def test_pages_before_the_window_may_be_given_up(ops, randn):
-    keys, values, table, lengths = paged(randn, [350], 1, 64)
+@pytest.mark.parametrize("page", [2, 16, 64])
+def test_pages_outside_the_window_may_be_given_up(ops, randn, page):
+    keys, values, table, lengths = paged(randn, [500], 1, 64, page)
+    lengths[0], oldest = 360, 340
     query = randn(1, 2, 64)
     expected = ops.paged_attention(query, keys, values, table, lengths, window=20)
-    table[0, :5], values[table[0, 5], :10] = -1, torch.nan
+    values[table[0, oldest // page], : oldest % page] = torch.nan
+    table[0, : oldest // page] = table[0, -(-360 // page) :] = -1
     assert torch.equal(
         ops.paged_attention(query, keys, values, table, lengths, window=20), expected
     )
@@ -180,8 +197,8 @@ def linear(x, weights, biases, norm, residual):
     return joined if residual is None else joined + residual
 
 
-@pytest.mark.parametrize("rows", [1, 3, 6, 11, 16, 32, 37])
-@pytest.mark.parametrize("depth", [576, 2500, 33, 2048])
+@pytest.mark.parametrize("rows", [1, 3, 6, 11, 16, 32, 37, 70])
+@pytest.mark.parametrize("depth", [576, 2500, 33, 4608])
 def test_decode_linear(ops, randn, rows, depth):
     x, norm = randn(rows, depth), randn(depth)
     weights = [randn(size, depth) / 8 for size in (70, 263, 64)]
@@ -192,23 +209,25 @@ def test_decode_linear(ops, randn, rows, depth):
     agrees(ours, linear, x, weights[:1], [None], None, residual)
 
 
-@pytest.mark.parametrize("rows", [1, 6, 20])
+@pytest.mark.parametrize("rows", [1, 6, 20, 100, 200])
 def test_decode_linear_with_many_outputs(ops, randn, rows):
     x, norm, weight = randn(rows, 136), randn(136), randn(8203, 136) / 8
     ours = ops.decode_linear(x, weight, norm_weight=norm, eps=1e-5)
     agrees(ours, linear, x, [weight], [None], norm, None)
 
 
-@pytest.mark.parametrize("rows", [1, 6, 11, 20])
-@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh"])
-def test_decode_gated_linear(ops, randn, rows, activation):
+@pytest.mark.parametrize("rows", [1, 6, 11, 20, 150])
+@pytest.mark.parametrize(
+    ("activation", "depth"), [("silu", 200), ("gelu", 1800), ("gelu_tanh", 4096)]
+)
+def test_decode_gated_linear(ops, randn, rows, activation, depth):
     def gated(x, weights, biases, norm):
         gate, up = linear(x, weights, biases, norm, None).chunk(2, dim=-1)
         if activation == "silu":
             return F.silu(gate) * up
         return F.gelu(gate, approximate="tanh" if activation == "gelu_tanh" else "none") * up
 
-    x, norm, weights = randn(rows, 1, 200), randn(200), list(randn(2, 200, 90).mT / 8)
+    x, norm, weights = randn(rows, 1, depth), randn(depth), list(randn(2, depth, 90).mT / 8)
     for biases in [None, None], list(randn(2, 90)):
         named = {"norm_weight": norm, "eps": 1e-5, "activation": activation}
         agrees(

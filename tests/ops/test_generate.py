@@ -72,6 +72,19 @@ def test_tokens_and_logits_equal_those_of_transformers(ops, device, family, sett
         torch.testing.assert_close(ours.logits, theirs.logits, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("window", [None, 1, 64, 100])
+@pytest.mark.parametrize("lengths", [(187, 58), (1,) * 120 + (700,)], ids=["few keys", "many keys"])
+def test_steps_that_cross_into_a_new_page(ops, device, lengths, window):
+    heads = {"num_attention_heads": 18, "num_key_value_heads": 1, "head_dim": 10}
+    model = small_model("Mistral", device, sliding_window=window, **heads)
+    ours = ops.generate(model, **batch(*lengths, device=device), **GREEDY, **EVERYTHING)
+    for row in 0, len(lengths) - 1:
+        length = lengths[row]
+        with torch.no_grad():
+            exact = model(ours.sequences[row : row + 1, -length - 12 : -1]).logits[0, -12:]
+        torch.testing.assert_close(torch.stack(ours.logits)[:, row], exact, rtol=1e-4, atol=1e-4)
+
+
 @pytest.mark.parametrize("activation", ["gelu", "gelu_pytorch_tanh"])
 def test_other_activations(ops, activation):
     assert_same(ops, small_model(hidden_act=activation), **batch(40), **GREEDY)
@@ -97,6 +110,13 @@ def assert_logits_as_exact(ops, model, prompts):
 def test_narrow_logits_are_as_exact_as_those_of_transformers(ops, device, family, narrow, lengths):
     model = small_model(family, device).to(narrow)
     assert_logits_as_exact(ops, model, batch(*lengths, device=device))
+
+
+@pytest.mark.parametrize("family", ["Llama", "Qwen3"])
+@pytest.mark.parametrize("head_dim", [64, 80, 128])
+def test_narrow_logits_with_real_head_sizes(ops, device, family, head_dim):
+    model = small_model(family, device, head_dim=head_dim).bfloat16()
+    assert_logits_as_exact(ops, model, batch(187, 187, device=device))
 
 
 def test_many_rows_chunked_prompts_and_a_cache_that_grows(ops, device, monkeypatch):
