@@ -13,7 +13,7 @@ from ._operator import KERNELS, like, operator, wrong_shape
 
 _attention_kernel, _rope_kernel = KERNELS["paged_attention"], KERNELS["rope_and_cache"]
 _MOST_POSITIONS = 2**29  # The kernels add and subtract positions in 32 bits.
-NO_WINDOW = 2 * _MOST_POSITIONS
+_NO_WINDOW = 2 * _MOST_POSITIONS
 _FEW_QUERIES = 16  # Up to so many for each sequence, the keys are split among programs.
 
 
@@ -44,6 +44,11 @@ class Rotation(NamedTuple):
     eps: float
 
 
+def kernel_window(window: int | None) -> int:
+    """A window as the kernels take it: always a number, and within 32 bits."""
+    return min(window or _NO_WINDOW, _NO_WINDOW)
+
+
 def attention_launches(
     query: Tensor, cache: Cache, sequences: Sequences, out: Tensor, scale: float, window: int | None
 ) -> list[Launch]:
@@ -51,7 +56,7 @@ def attention_launches(
     pages, page_size, key_heads, _ = cache.keys.shape
     table, lengths, starts = sequences
     batch, table_width = table.shape
-    window = min(window or NO_WINDOW, NO_WINDOW)
+    window = kernel_window(window)
     splits = 1
     if tokens <= _FEW_QUERIES * batch:
         most_keys = min(table_width * page_size, window)

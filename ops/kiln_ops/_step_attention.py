@@ -6,7 +6,7 @@ from ._key_splits import can_split_by_block, merge_kernel, parts_for
 from ._launches import Launch
 from ._model_weights import Layer
 from ._operator import KERNELS
-from ._paged import NO_WINDOW, Cache, Sequences
+from ._paged import Cache, Sequences, kernel_window
 
 _kernel = KERNELS["step_attention"]
 
@@ -21,7 +21,7 @@ def step_attention_launches(
     """
     (batch, heads, dim), (pages, page_size, key_heads, _) = out.shape, cache.keys.shape
     table, lengths, _ = sequences
-    window, table_width = min(layer.window or NO_WINDOW, NO_WINDOW), table.shape[1]
+    window, table_width = kernel_window(layer.window), table.shape[1]
     # A window may begin in the middle of a page, and the new key has a split of its own.
     splits = min(table_width, -(-window // page_size) + 1) + 1
     if not can_split_by_block(out.device, batch * key_heads, splits):
