@@ -198,7 +198,7 @@ def linear(x, weights, biases, norm, residual):
 
 
 @pytest.mark.parametrize("rows", [1, 3, 6, 11, 16, 32, 37, 70])
-@pytest.mark.parametrize("depth", [576, 2500, 33, 4608])
+@pytest.mark.parametrize("depth", [576, 2500, 33, 2048, 4608])
 def test_decode_linear(ops, randn, rows, depth):
     x, norm = randn(rows, depth), randn(depth)
     weights = [randn(size, depth) / 8 for size in (70, 263, 64)]
